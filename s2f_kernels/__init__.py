@@ -1,0 +1,19 @@
+"""Fused operators of S²F-Net, with autograd, for the CPU and for NVIDIA GPUs."""
+
+from s2f_kernels import nn, reference
+from s2f_kernels.ops.smash.op import smash, texture_diversity
+from s2f_kernels.ops.smash.origins import sample_origins
+from s2f_kernels.ops.spectral_energy.op import spectral_energy
+from s2f_kernels.ops.srm.op import srm
+from s2f_kernels.ops.srm_conv.op import srm_conv
+
+__all__ = [
+    "nn",
+    "reference",
+    "sample_origins",
+    "smash",
+    "spectral_energy",
+    "srm",
+    "srm_conv",
+    "texture_diversity",
+]

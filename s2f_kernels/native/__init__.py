@@ -1,0 +1,24 @@
+"""What setup.py builds: the C++ modules, and the CUDA source that is compiled at first use."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+
+
+def level() -> str:
+    """The instruction set in use. It follows torch's, so ATEN_CPU_CAPABILITY lowers both."""
+    return {"AVX512": "avx512", "AVX2": "avx2"}.get(
+        torch.backends.cpu.get_cpu_capability(), "default"
+    )
+
+
+@functools.cache
+def library() -> ModuleType:
+    return importlib.import_module(f"{__name__}.cpu_{level()}")
+
+
+def parts(*shape: int) -> torch.Tensor:
+    """Zeroed room for a sum of this shape from each thread."""
+    return torch.zeros(torch.get_num_threads(), *shape, dtype=torch.float64, device="cpu")

@@ -1,0 +1,105 @@
+"""Registration with torch.library, and the choice of back end."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_LIBRARY = torch.library.Library("s2f_kernels", "DEF")
+_OLDEST_GPU = (8, 0)
+
+
+def constant_under_compile(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without its second-long import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@functools.cache
+def _family_of(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    return "gpu" if nvidia and torch.cuda.get_device_capability(device) >= _OLDEST_GPU else "stock"
+
+
+@constant_under_compile
+def family(device: torch.device) -> str:
+    """Which kernels serve a device: "cpu", "gpu", or "stock" where we have none."""
+    return _family_of(device)
+
+
+def has_kernel(x: Tensor) -> bool:
+    return x.dtype != torch.float64 and family(x.device) != "stock"
+
+
+_import = functools.cache(importlib.import_module)
+
+
+def kernels(package: str, x: Tensor, gpu: str = "triton") -> ModuleType:
+    """The operator's launchers for x's device. Triton and CuPy are first imported here."""
+    return _import(f"{package}.{'cpu' if family(x.device) == 'cpu' else gpu}")
+
+
+def under_autocast(x: Tensor) -> bool:
+    return x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    """The dtype that a conv of x has."""
+    return torch.get_autocast_dtype(x.device.type) if under_autocast(x) else x.dtype
+
+
+def operator(fake: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Registers a function as torch.ops.s2f_kernels.<its name>, and returns that operator.
+
+    torch.library.custom_op would do, but its first call imports the compiler, in every
+    DataLoader worker too, and its checks cost as much as `smash` itself.
+    """
+
+    def register(function: Function) -> Function:
+        name = function.__name__.lstrip("_")
+        untraced = functools.cache(lambda: torch.compiler.disable(function))
+
+        def run(*args: Any) -> Any:
+            return (untraced() if "torch._dynamo" in sys.modules else function)(*args)
+
+        schema = torch.library.infer_schema(function, mutates_args=(), op_name=name)
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"s2f_kernels::{name}", fake, lib=_LIBRARY)
+        return getattr(torch.ops.s2f_kernels, name).default
+
+    return register
+
+
+def differentiate(op: Any, backward: Callable[..., Any], save: Callable[..., None]) -> None:
+    torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
+
+
+def refuse_derivative(op: Any) -> None:
+    """Makes differentiating a backward operator an error, where torch would only warn."""
+
+    def backward(*_: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{op} has no derivative of its own: for second derivatives use "
+            "s2f_kernels.reference, or a model with fused=False"
+        )
+
+    torch.library.register_autograd(op, backward, lib=_LIBRARY)
+
+
+def if_needed(needed: bool, like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """An output, or an empty stand-in for it: operators cannot return None."""
+    return like.new_empty(shape if needed else (0,), dtype=dtype)
+
+
+def or_none(tensor: Tensor) -> Tensor | None:
+    return None if tensor.shape == (0,) else tensor

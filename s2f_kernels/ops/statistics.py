@@ -1,0 +1,26 @@
+"""The per-channel sums that a conv hands to the BatchNorm after it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from s2f_kernels.ops.dispatch import if_needed
+
+
+def channel_sums(y: Tensor) -> Tensor:
+    """The definition: float64 [2,C], the sums of y and of y² over batch and pixels."""
+    wide = y.double()
+    return torch.stack([wide.sum((0, 2, 3)), wide.square().sum((0, 2, 3))])
+
+
+def empty_sums(weight: Tensor, needed: bool) -> Tensor:
+    return if_needed(needed, weight, 2, weight.shape[0], dtype=torch.float64)
+
+
+class OutputGradient(NamedTuple):
+    """grad + grad_sums[0] + 2·grad_sums[1]·y. Kernels add it up as they load it."""
+
+    grad: Tensor
+    y: Tensor | None
+    grad_sums: Tensor | None
