@@ -1,0 +1,78 @@
+"""Image files to pixels, as they are stored: no resizing, no rotation, no colour management."""
+
+import os
+import stat
+from pathlib import Path
+
+import pillow_heif
+from PIL import Image, PngImagePlugin, UnidentifiedImageError
+from torch import Tensor
+
+from s2f_kernels.pixels import from_pillow
+
+MAX_PIXELS = 256_000_000
+
+# Pillow knows more, but some of those start other programs, and some match almost any file.
+FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM")
+SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".avif", ".heic", ".heif"),
+    *(".tif", ".tiff", ".bmp", ".gif", ".jp2", ".ppm", ".pgm"),
+)
+
+pillow_heif.register_heif_opener()
+# Pillow's limits are global, and refuse a phone's 200 MP photo and a generator's workflow text.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+
+
+class ImageError(ValueError):
+    """A file that holds no usable image."""
+
+    def __init__(self, path: str, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}"
+
+
+def read_image(path: str | os.PathLike[str]) -> Tensor:
+    """uint8 [3,H,W] of a file's first frame. Its content decides the format, not its name.
+
+    Raises OSError if the file cannot be opened, and ImageError if it cannot be decoded.
+    """
+    return decode(os.fspath(path))[0]
+
+
+def decode(path: str) -> tuple[Tensor, str]:
+    """A file's pixels, and the name of its format."""
+    status = Path(path).stat()
+    if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
+        raise ImageError(path, "not a regular file")
+    if not status.st_size:
+        raise ImageError(path, "the file is empty")
+    with open(path, "rb") as file:  # noqa: PTH123
+        try:
+            image = Image.open(file, formats=FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            return from_pillow(image), "JPEG" if image.format == "MPO" else str(image.format)
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            raise ImageError(path, f"larger than the limit of {MAX_PIXELS // 10**6} MP") from None
+        except UnidentifiedImageError:
+            raise ImageError(path, "not an image, or its header is damaged") from None
+        except Exception as error:  # the decoders share no error class
+            raise ImageError(path, f"cannot be decoded: {str(error).strip()}") from error
+
+
+def is_image(path: str) -> bool:
+    """Whether a file in a folder is meant as an image: by its extension, or else its header."""
+    if path.lower().endswith(SUFFIXES):
+        return True
+    if not Path(path).is_file():
+        return False
+    try:
+        Image.open(path, formats=FORMATS).close()
+    except Exception as error:
+        return isinstance(error, Image.DecompressionBombError)
+    return True
