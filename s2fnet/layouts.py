@@ -1,0 +1,97 @@
+"""Where the two public models keep each part: their attribute names, and so their keys."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from s2f_kernels.ops.srm.reference import WEIGHT
+from s2fnet.fused import POOR, RICH
+from s2fnet.model import Detector, PatchCraft, S2FNet
+
+
+class BranchPaths(NamedTuple):
+    view: int
+    stem: str  # our name for the part, a key of Layout.paths
+    gate: str | None = None
+
+
+class Layout(NamedTuple):
+    name: str
+    ours: type[Detector]
+    entry: str  # the key of the state dict in the authors' own files
+    srm: str
+    paths: Mapping[str, str]  # a module or parameter of ours -> theirs
+    branches: tuple[BranchPaths, BranchPaths]
+
+    @property
+    def bank_key(self) -> str:
+        return f"{self.srm}.weight"
+
+    @property
+    def stems(self) -> list[str]:
+        return [self.paths[branch.stem] for branch in self.branches]
+
+    @property
+    def stages(self) -> list[str]:
+        return [theirs for ours, theirs in self.paths.items() if ours.startswith("stages.")]
+
+    @property
+    def head(self) -> str:
+        return self.paths["head"]
+
+    def their_key(self, key: str) -> str:
+        for ours, theirs in self.paths.items():
+            if f"{key}.".startswith(f"{ours}."):
+                return theirs + key.removeprefix(ours)
+        return key
+
+
+RELEASE = Layout(
+    name="S²F-Net",
+    ours=S2FNet,
+    entry="model",
+    srm="hpf.hpf",
+    paths={
+        "rich_stem": "rich_fexture",
+        "poor_stem": "poor_fexture",
+        "high.mask": "freAttent.high_freq_mask",
+        "high.weight": "freAttent.high_freq_weights",
+        "low.mask": "freAttent.low_freq_mask",
+        "low.weight": "freAttent.low_freq_weights",
+        **{f"stages.{index}": f"fc.conv_blocks{index}" for index in range(4)},
+        "head": "fc.fc",
+    },
+    branches=(BranchPaths(RICH, "rich_stem", "high"), BranchPaths(POOR, "poor_stem", "low")),
+)
+PATCHCRAFT = Layout(
+    name="PatchCraft",
+    ours=PatchCraft,
+    entry="netC",
+    srm="group1.hpf",
+    paths={
+        "stem": "group1_b",
+        **{f"stages.{index}": f"group{index + 2}" for index in range(4)},
+        "head": "fc2",
+    },
+    branches=(BranchPaths(POOR, "stem"), BranchPaths(RICH, "stem")),
+)
+LAYOUTS = (RELEASE, PATCHCRAFT)
+
+
+def layout_of(module: nn.Module) -> Layout | None:
+    """The layout whose stems are children of this very module, not of one that it wraps."""
+    return next((x for x in LAYOUTS if any(stem in module._modules for stem in x.stems)), None)
+
+
+with torch.inference_mode(False):
+    _BANKS = torch.stack([WEIGHT, WEIGHT.half().float(), WEIGHT.bfloat16().float()])
+
+
+def is_standard_bank(weight: Tensor) -> Tensor:
+    """Whether these are the 30 SRM filters, perhaps rounded to half precision. No host sync."""
+    if weight.shape != WEIGHT.shape:
+        return torch.tensor(False)
+    errors = weight.detach().float() - _BANKS.to(weight.device, non_blocking=True)
+    return errors.abs().amin(0).amax() <= 1e-6
