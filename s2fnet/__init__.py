@@ -6,16 +6,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from s2fnet.checkpoint import load as load
     from s2fnet.checkpoint import save as save
+    from s2fnet.evaluation import evaluate as evaluate
     from s2fnet.images import read_image as read_image
     from s2fnet.model import PatchCraft as PatchCraft
     from s2fnet.model import S2FNet as S2FNet
+    from s2fnet.monitor import Monitor as Monitor
+    from s2fnet.prediction import predict_files as predict_files
+    from s2fnet.scoring import Scoring as Scoring
+    from s2fnet.swap.checks import FuseError as FuseError
+    from s2fnet.swap.in_place import fuse as fuse
+    from s2fnet.training import train as train
 
 _HOMES = {
+    "FuseError": "swap.checks",
+    "Monitor": "monitor",
     "PatchCraft": "model",
     "S2FNet": "model",
+    "Scoring": "scoring",
+    "evaluate": "evaluation",
+    "fuse": "swap.in_place",
     "load": "checkpoint",
+    "predict_files": "prediction",
     "read_image": "images",
     "save": "checkpoint",
+    "train": "training",
 }
 __all__ = list(_HOMES)
 

@@ -1,0 +1,29 @@
+"""The `s2fnet` command. Each command imports its job when it runs, so `--help` needs no torch."""
+
+import io
+import sys
+
+import typer
+
+from s2fnet.cli import check, plot, score, train
+
+app = typer.Typer(
+    help="Detect AI-generated images with S²F-Net on fused kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(train.train)
+app.command("eval")(score.evaluate)
+app.command()(score.predict)
+app.add_typer(plot.app, name="plot")
+app.command()(check.check)
+app.command()(check.demo)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale lacks
+    app(prog_name="s2fnet")

@@ -1,0 +1,71 @@
+"""`s2fnet check`, and `s2fnet demo`, which starts with it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from s2fnet.cli import options
+from s2fnet.cli.terminal import FAILURE, fail, out, say, table, terminal
+
+if TYPE_CHECKING:
+    import torch
+
+
+def check(device: options.Device = None) -> None:
+    """Compare each operator with its reference, and print versions for a bug report."""
+    from s2fnet.check import versions
+    from s2fnet.devices import pick_device
+
+    with terminal():
+        chosen = pick_device(device)
+    for name, version in versions().items():
+        say(f"{name}: {version}", console=out)
+    _show_checks(chosen)
+
+
+def _show_checks(device: "torch.device") -> None:
+    from s2fnet.check import run_checks
+
+    checks = run_checks(device)
+    shown = table(f"operator on {device}", "back end", "error", "limit", "", names=2)
+    for result in checks:
+        numbers = f"{result.error:.1e}", f"{result.tolerance:.0e}"
+        shown.add_row(
+            result.operator, result.backend, *numbers, "ok" if result.passed else "FAILED"
+        )
+    out.print(shown)
+    if failed := [result for result in checks if not result.passed]:
+        causes = (f"{result.operator}: {result.failure}" for result in failed if result.failure)
+        lines = "\n".join(causes).splitlines()
+        fail(f"{len(failed)} of {len(checks)} checks failed", *lines, code=FAILURE)
+
+
+def demo(
+    data: Annotated[
+        Path | None, Option(help="Use these 0_real and 1_fake folders, and not the toy task.")
+    ] = None,
+    output: Annotated[Path, Option(help="Picture of an image and its mosaics.")] = Path(
+        "outputs/demo.png"
+    ),
+    image_size: Annotated[int, Option(help="Side of the two views.", min=16)] = 256,
+    device: options.Device = None,
+) -> None:
+    """Check the kernels, train for half a minute, and time a step against the reference model."""
+    from s2fnet.demo import run_demo
+    from s2fnet.devices import pick_device
+
+    with terminal() as monitor:
+        chosen = pick_device(device)
+        _show_checks(chosen)
+        result = run_demo(data, output, chosen, image_size, monitor)
+    held_out, fused, reference = result.held_out, result.fused_seconds, result.reference_seconds
+    meaning = "too brief to judge a detector" if data else "a toy task: this is not a detector"
+    for line in (
+        f"Held-out accuracy: {held_out.accuracy:.1%} of {held_out.real + held_out.fake} images "
+        f"({meaning})",
+        f"Training step of {result.batch_size} images: {1000 * fused:.1f} ms fused, "
+        f"{1000 * reference:.1f} ms reference, {reference / fused:.1f}× as fast",
+        f"An image and its two mosaics: {output}",
+    ):
+        say(line, "bold", out)

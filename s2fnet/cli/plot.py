@@ -1,0 +1,125 @@
+"""`s2fnet plot`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from s2fnet.cli import options
+from s2fnet.cli.terminal import say, terminal
+from s2fnet.settings import PLOTTED_IMAGES, SEED
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+app = typer.Typer(
+    help="Draw the paper's figures from your images and weights.", no_args_is_help=True
+)
+
+Output = Annotated[Path, Option(help="The picture: .png, .pdf, .svg and so on.")]
+Limit = Annotated[int, Option(help="Most images drawn from each class of each set.", min=1)]
+
+
+def _save(figure: "Figure", output: Path) -> None:
+    from s2fnet.plots import save_figure
+
+    save_figure(figure, output)
+    say(f"Wrote {output}")
+
+
+@app.command()
+def patches(
+    image: Annotated[Path, Option("--input", help="An image.")],
+    output: Output = Path("outputs/patches.png"),
+    weights: options.Weights = None,
+    seed: options.Seed = SEED,
+    image_size: options.ImageSize = None,
+    patch_power: options.PatchPower = None,
+    region_quantile: options.RegionQuantile = None,
+) -> None:
+    """The patches chosen from an image, and its two mosaics."""
+    from s2fnet import S2FNet, load
+    from s2fnet.patches import set_patches
+    from s2fnet.plots.patches import plot_patches
+
+    with terminal():
+        model = load(weights) if weights else S2FNet(lfa="none")
+        set_patches(model, image_size, patch_power, region_quantile)
+        _save(plot_patches(image, model.transform(seed)), output)
+
+
+@app.command()
+def spectrum(
+    data_root: options.DataRoot,
+    output: Output = Path("outputs/spectrum.png"),
+    crop: Annotated[int, Option(help="Side of each image's central square.", min=2)] = 256,
+    limit: Limit = PLOTTED_IMAGES,
+    seed: options.Seed = SEED,
+    num_workers: options.Workers = None,
+) -> None:
+    """Mean Fourier spectrum and DCT of real and fake images (Figures 1 and 4)."""
+    from s2fnet.plots.sample import Sample
+    from s2fnet.plots.spectrum import plot_spectrum
+
+    with terminal() as monitor:
+        _save(plot_spectrum(Sample(data_root, limit, seed, num_workers, monitor), crop), output)
+
+
+@app.command()
+def texture(
+    data_root: options.DataRoot,
+    output: Output = Path("outputs/texture.png"),
+    limit: Limit = PLOTTED_IMAGES,
+    seed: options.Seed = SEED,
+    num_workers: options.Workers = None,
+) -> None:
+    """Distributions of the patches' entropy and texture richness (Figures 2 and 3)."""
+    from s2fnet.plots.sample import Sample
+    from s2fnet.plots.texture import plot_texture
+
+    with terminal() as monitor:
+        _save(plot_texture(Sample(data_root, limit, seed, num_workers, monitor)), output)
+
+
+@app.command()
+def masks(weights: options.Weights = None, output: Output = Path("outputs/masks.png")) -> None:
+    """LFA's masks: initial, learned, and their difference (Figures 6 and 8)."""
+    with terminal():
+        model = options.load_model(weights, "cpu")
+        from s2fnet.plots.masks import plot_masks
+
+        _save(plot_masks(model), output)
+
+
+@app.command()
+def tsne(
+    data_root: options.DataRoot,
+    weights: options.Weights = None,
+    output: Output = Path("outputs/tsne.png"),
+    limit: Limit = PLOTTED_IMAGES,
+    seed: options.Seed = SEED,
+    device: options.Device = None,
+    num_workers: options.Workers = None,
+) -> None:
+    """t-SNE of the features that enter the last layer (Figure 9)."""
+    with terminal() as monitor:
+        model = options.load_model(weights, device)
+        from s2fnet.plots.sample import Sample
+        from s2fnet.plots.tsne import plot_tsne
+
+        _save(plot_tsne(model, Sample(data_root, limit, seed, num_workers, monitor)), output)
+
+
+@app.command()
+def curves(
+    run: Annotated[
+        list[Path], Option(help="The --output-dir of a run. Repeat it to compare runs.")
+    ],
+    output: Output = Path("outputs/curves.png"),
+) -> None:
+    """Loss, validation accuracy and AP by epoch."""
+    from s2fnet.plots.curves import plot_curves
+
+    with terminal():
+        _save(plot_curves(*run), output)

@@ -1,0 +1,120 @@
+"""Progress, messages and errors on the terminal. Results go to stdout, and the rest to stderr."""
+
+import errno
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import typer
+from rich import box, progress
+from rich.console import Console
+from rich.table import Column, Table
+
+from s2fnet.monitor import Monitor
+from s2fnet.text import printable
+
+FAILURE, USAGE = 1, 2
+
+_MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+_REDRAW_SECONDS, _LOG_SECONDS = 0.2, 30.0
+
+out, err = (
+    Console(stderr=stderr, markup=False, emoji=False, highlight=False) for stderr in (False, True)
+)
+
+
+def say(message: str, style: str | None = None, console: Console = err) -> None:
+    console.print(printable(message), style=style, soft_wrap=True)
+
+
+def fail(message: str, *advice: str, code: int = USAGE) -> NoReturn:
+    say(f"error: {message}", "red")
+    for line in advice:
+        say(line)
+    raise typer.Exit(code)
+
+
+def table(*headers: str, names: int = 1) -> Table:
+    """The first `names` columns hold text, which wraps and is never cut; the rest hold numbers."""
+    text = (Column(header, overflow="fold") for header in headers[:names])
+    numbers = (Column(header, justify="right", no_wrap=True) for header in headers[names:])
+    return Table(*text, *numbers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+
+
+class Terminal(Monitor):
+    """A bar with images per second. In a log file, a line every half minute instead."""
+
+    def __init__(self, bar: bool) -> None:
+        self.skipped = 0
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}"),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.fields[status]}"),
+            progress.TimeRemainingColumn(),
+            console=err,
+            auto_refresh=False,  # its thread could hold a lock while a worker is forked
+            redirect_stdout=False,
+            transient=True,
+            disable=not (bar and err.is_terminal),
+        )
+        self._loss = ""
+        self._shown = 0.0
+
+    def begin(self, task: str, total: int, done: int = 0) -> None:
+        for old in self._bar.task_ids:
+            self._bar.remove_task(old)
+        self._bar.add_task(task, total=total, completed=done, status="")
+        self._bar.start()
+        self._loss, self._shown = "", time.monotonic()
+
+    def advance(self, images: int, loss: float | None = None) -> None:
+        task = self._bar.tasks[0]
+        self._bar.advance(task.id, images)
+        if loss is not None:
+            self._loss = f", loss {loss:.4f}"
+        if time.monotonic() - self._shown < (_REDRAW_SECONDS if err.is_terminal else _LOG_SECONDS):
+            return
+        self._shown, status = time.monotonic(), f"{task.speed or 0:,.0f} images/s{self._loss}"
+        self._bar.update(task.id, status=status, refresh=True)
+        if not err.is_terminal:
+            say(f"{task.description}: {task.completed:,.0f}/{task.total:,.0f}, {status}")
+
+    def note(self, message: str) -> None:
+        say(message)
+
+    def warn(self, message: str) -> None:
+        say(f"warning: {message}", "yellow")
+
+    def skip(self, path: str, cause: str) -> None:
+        self.skipped += 1
+        say(f"skipped {path}: {cause}", "yellow")
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def fail_if_skipped(self) -> None:
+        if self.skipped:
+            fail(f"{self.skipped} file(s) were skipped, and have no score", code=FAILURE)
+
+
+@contextmanager
+def terminal(bar: bool = True) -> Iterator[Terminal]:
+    """Shows a job's progress, and turns the errors it foresees into a line and an exit code."""
+    monitor = Terminal(bar)
+    try:
+        try:
+            yield monitor
+        finally:
+            monitor.close()
+    except BrokenPipeError:
+        raise  # Typer ends quietly, as `| head` expects
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        fail(message, code=FAILURE if error.errno in _MACHINE_FAULTS else USAGE)
+    except ValueError as error:
+        fail(str(error))
+    except FloatingPointError as error:
+        fail(str(error), code=FAILURE)

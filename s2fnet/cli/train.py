@@ -1,0 +1,97 @@
+"""`s2fnet train`."""
+
+import dataclasses
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from s2fnet.cli import options
+from s2fnet.cli.terminal import say, terminal
+from s2fnet.settings import CHECKPOINT_SECONDS, Lfa, Recipe, Variant
+
+
+def train(
+    context: typer.Context,
+    train_root: Annotated[
+        Path | None, Option(help="Training images, in 0_real and 1_fake folders.")
+    ] = None,
+    val_root: Annotated[
+        Path | None, Option(help="Validation images. Their AP chooses model_best.")
+    ] = None,
+    output_dir: Annotated[Path, Option(help="The run's folder.")] = Path("outputs/train"),
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with the run in --output-dir, with its settings.")
+    ] = False,
+    pretrained: Annotated[
+        Path | None, Option(help="Start from this checkpoint. It sets the variant.")
+    ] = None,
+    variant: Annotated[
+        Variant | None,
+        Option(help="LFA as in the paper, or as in its authors' code.", show_default="paper"),
+    ] = None,
+    groups: Annotated[int | None, Option(help="LFA's channel groups.", show_default="8")] = None,
+    lfa: Annotated[
+        Lfa | None, Option(help="The LFA branches that are on.", show_default="both")
+    ] = None,
+    epochs: Annotated[int, Option(help="Passes over the images.", min=1)] = Recipe.epochs,
+    batch_size: Annotated[
+        int, Option(help="Images per step, over all processes.", min=1)
+    ] = Recipe.batch_size,
+    lr: Annotated[float, Option(help="Adam's learning rate.")] = Recipe.lr,
+    weight_decay: Annotated[float, Option(help="Adam's L2 penalty.")] = Recipe.weight_decay,
+    augment: Annotated[bool, Option(help="Random JPEG and blur.")] = Recipe.augment,
+    precision: options.Precision = Recipe.precision,
+    seed: options.Seed = Recipe.seed,
+    image_size: options.ImageSize = None,
+    patch_power: options.PatchPower = None,
+    region_quantile: options.RegionQuantile = None,
+    checkpoint_seconds: Annotated[
+        float, Option(help="Time between checkpoints within an epoch.", min=0)
+    ] = CHECKPOINT_SECONDS,
+    device: options.Device = None,
+    num_workers: options.Workers = None,
+) -> None:
+    """Train a detector, by default with the paper's recipe. It runs under torchrun too."""
+    # A default must not be taken for a wish to change a resumed run.
+    sources = {f.name: context.get_parameter_source(f.name) for f in dataclasses.fields(Recipe)}
+    given = {n: context.params[n] for n, s in sources.items() if s and s.name != "DEFAULT"}
+    from s2fnet import training
+
+    with terminal() as monitor, _stop_on_signals() as (stop, received):
+        try:
+            training.train(
+                output_dir,
+                resume=resume,
+                device=device,
+                num_workers=num_workers,
+                checkpoint_seconds=checkpoint_seconds,
+                monitor=monitor,
+                stop=stop,
+                **given,
+            )
+        except training.Stopped as stopped:
+            say(f"{stopped}. To go on: s2fnet train --resume --output-dir {output_dir}")
+            raise typer.Exit(128 + min(received, default=signal.SIGTERM)) from None
+
+
+@contextmanager
+def _stop_on_signals() -> Iterator[tuple[threading.Event, list[int]]]:
+    stop, received = threading.Event(), list[int]()
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:  # handlers can nest, and the event's lock cannot
+            stop.set()
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop, received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

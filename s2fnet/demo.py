@@ -1,0 +1,141 @@
+"""A first look: a brief training on the fused kernels, and a step timed against the reference."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from sklearn.datasets import load_sample_images
+from torch import Tensor
+from torch.optim.swa_utils import update_bn
+
+from s2fnet.folders import FAKE, REAL, Labelled, PathLike, Paths, find_labelled
+from s2fnet.metrics import Metrics, measure
+from s2fnet.model import S2FNet
+from s2fnet.monitor import LOG, Monitor
+from s2fnet.plots import save_figure
+from s2fnet.plots.patches import plot_patches
+from s2fnet.scoring import score
+from s2fnet.settings import SEED, Recipe
+from s2fnet.trainer import Trainer
+
+_STEPS, _BATCH_SIZE, _LEARNING_RATE = 64, 8, 1e-3
+_MOST_HELD_OUT = 50  # per class
+_CROP, _STRIDE = 160, 53
+
+Batches = list[tuple[Tensor, np.ndarray]]
+
+
+class Demo(NamedTuple):
+    held_out: Metrics
+    batch_size: int
+    fused_seconds: float
+    reference_seconds: float
+
+
+def run_demo(
+    data: PathLike | None,
+    picture: PathLike,
+    device: torch.device,
+    size: int = 256,
+    monitor: Monitor = LOG,
+) -> Demo:
+    """Trains on the class folders in `data`, or else on a toy task, and draws `picture`."""
+    with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(SEED)
+        if data is None:
+            monitor.note("A toy task: crops of two photographs, against upsampled copies of them")
+            example = _write_toy_task(Path(scratch))
+            training, held_out = (find_labelled(scratch, split) for split in ("train", "val"))
+        else:
+            training, held_out = _split(find_labelled(data, "train", monitor), data)
+        recipe = Recipe(str(data), batch_size=_BATCH_SIZE, lr=_LEARNING_RATE, augment=False)
+        trainer = Trainer(S2FNet(size=size).to(device), recipe)
+        batches = _train(trainer, training, monitor)
+        # So few steps leave BatchNorm's running statistics well behind the weights.
+        update_bn(batches[-8:], trainer.model, device)
+        logits = np.full(len(held_out.paths), np.nan)
+        monitor.begin("Scoring held-out images", len(logits))
+        for batch in score(trainer.model, held_out.paths, monitor=monitor):
+            logits[batch.indices] = batch.data.numpy()
+        if np.isnan(logits).all():
+            raise ValueError(f"{data}: none of the held-out images can be used")
+        if data is not None:
+            example = Path(held_out.paths[np.flatnonzero(~np.isnan(logits))[0]])
+        save_figure(plot_patches(example, trainer.model.transform(SEED)), picture)
+        reference = Trainer(S2FNet(size=size, fused=False).to(device), recipe)
+        views, labels = max(batches, key=lambda batch: len(batch[1]))
+        seconds = _time_steps([trainer, reference], views, labels, monitor)
+    return Demo(measure(held_out.labels, logits), len(labels), *seconds)
+
+
+def _write_toy_task(root: Path) -> Path:
+    """The right of each photograph is held out, so the splits share no pixel. Returns one photo."""
+    samples = load_sample_images()
+    for number, pixels in enumerate(samples.images):
+        real = Image.fromarray(pixels)
+        fake = real.reduce(2).resize(real.size, Image.Resampling.BICUBIC)
+        border = real.width * 2 // 3
+        for split, start, end in (("train", 0, border), ("val", border, real.width)):
+            for name, photo in (("0_real", real), ("1_fake", fake)):
+                (folder := root / split / name).mkdir(parents=True, exist_ok=True)
+                for left in range(start, end - _CROP + 1, _STRIDE):
+                    for top in range(0, real.height - _CROP + 1, _STRIDE):
+                        crop = photo.crop((left, top, left + _CROP, top + _CROP))
+                        crop.save(folder / f"{number}_{left}_{top}.bmp")
+    return Path(samples.filenames[0])
+
+
+def _split(images: Labelled, root: PathLike) -> tuple[Labelled, Labelled]:
+    """Images to train on, and a fifth of each class to hold out."""
+    random, training, held_out = np.random.RandomState(SEED), list[int](), list[int]()
+    for label in (REAL, FAKE):
+        members = random.permutation(np.flatnonzero(images.labels == label)).tolist()
+        if len(members) < 2:
+            raise ValueError(f"{root}: the demo needs at least two real and two fake images")
+        count = min(max(len(members) // 5, 1), _MOST_HELD_OUT)
+        held_out += members[:count]
+        training += members[count:][: _STEPS * _BATCH_SIZE]
+
+    def subset(indices: list[int]) -> Labelled:
+        return Labelled(Paths(images.paths[i] for i in indices), images.labels[indices], {}, "")
+
+    return subset(training), subset(held_out)
+
+
+def _train(trainer: Trainer, images: Labelled, monitor: Monitor) -> Batches:
+    """Returns the batches that it learned from."""
+    learned: Batches = []
+    schedule = torch.optim.lr_scheduler.LinearLR(trainer.optimizer, 1.0, 0.0, _STEPS)
+    monitor.begin("Training", _STEPS * _BATCH_SIZE)
+    for epoch in range(_STEPS):
+        batches = trainer.batches(images.paths, epoch)
+        for batch in batches.load(workers=0):
+            for skipped in batch.skipped if epoch == 0 else ():
+                monitor.skip(*skipped)
+            if len(labels := images.labels[batch.indices]):
+                monitor.advance(_BATCH_SIZE, trainer.step(batch.data, labels, len(labels)).item())
+                schedule.step()
+                learned.append((batch.data, labels))
+            if len(learned) == _STEPS:
+                return learned
+    raise ValueError(f"{trainer.recipe.train_root}: none of the images can be used")
+
+
+def _time_steps(
+    trainers: list[Trainer], views: Tensor, labels: np.ndarray, monitor: Monitor
+) -> list[float]:
+    """Each one's median over three steps, taken in turns, after one to warm up."""
+    times: list[list[float]] = [[] for _ in trainers]
+    monitor.begin("Timing against the reference", 4 * len(trainers) * len(labels))
+    for _ in range(4):
+        for trainer, seconds in zip(trainers, times, strict=True):
+            began = time.perf_counter()
+            trainer.step(views, labels, len(labels)).item()  # waits for a GPU
+            seconds.append(time.perf_counter() - began)
+            monitor.advance(len(labels))
+    return [statistics.median(seconds[1:]) for seconds in times]

@@ -1,0 +1,129 @@
+"""Decoding and transforming files in worker processes, while the model computes."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import joblib
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from s2fnet.folders import Paths
+from s2fnet.images import ImageError, decode
+from s2fnet.monitor import Monitor
+from s2fnet.settings import require
+
+Transform = Callable[[Tensor], Tensor]
+
+
+class Skipped(NamedTuple):
+    path: str
+    cause: str
+
+
+class Batch(NamedTuple):
+    """The images of a batch that could be read, and the files that could not. Both may be empty."""
+
+    data: Tensor
+    indices: list[int]
+    formats: list[str]
+    skipped: list[Skipped]
+
+    def report(self, monitor: Monitor) -> None:
+        for skipped in self.skipped:
+            monitor.skip(*skipped)
+        monitor.advance(len(self.indices) + len(self.skipped))
+
+
+@dataclass
+class Batches(Dataset[Batch]):
+    """The files `order`, in batches of `size`, each file through all `transforms`.
+
+    A process of a group takes `share` of every batch. What the transforms draw from torch's
+    generator depends on `seed` and the batch alone, and not on the worker that reads it.
+    """
+
+    paths: Paths
+    order: np.ndarray
+    size: int
+    transforms: Sequence[Transform]
+    seed: tuple[int, ...] = ()
+    share: slice | None = None
+
+    def __post_init__(self) -> None:
+        require(self.size > 0, "batch_size", "positive", self.size)
+
+    def __len__(self) -> int:
+        return -(-len(self.order) // self.size)
+
+    def span(self, number: int) -> np.ndarray:
+        """The files of a batch, over all processes."""
+        return self.order[number * self.size : (number + 1) * self.size]
+
+    def __getitem__(self, number: int) -> Batch:
+        items, indices, formats, skipped = [], [], [], []
+        seed = np.random.SeedSequence([number, *self.seed]).generate_state(1).item()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            for index in self.span(number)[self.share or slice(None)].tolist():
+                path = self.paths[index]
+                try:
+                    item, file_format = decode(path)
+                    for transform in self.transforms:
+                        item = transform(item)
+                except (OSError, ValueError) as error:
+                    skipped.append(Skipped(path, _cause(error)))
+                    continue
+                items.append(item)
+                indices.append(index)
+                formats.append(file_format)
+        return Batch(default_collate(items) if items else torch.empty(0), indices, formats, skipped)
+
+    def load(
+        self, workers: int | None, pin: bool = False, start: int = 0
+    ) -> Generator[Batch, None, None]:
+        """The batches from `start` on, in order. `workers` is by default the available cores."""
+        if workers is None:
+            workers = max(joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+        require(workers >= 0, "num_workers", "0 or more", workers)
+        numbers = range(start, len(self))
+        yield from DataLoader(
+            self,
+            batch_size=None,
+            sampler=numbers,
+            num_workers=min(workers, len(numbers)) if len(numbers) > 1 else 0,
+            collate_fn=_unchanged,
+            pin_memory=pin,
+            worker_init_fn=_obey_only_the_parent,
+            generator=torch.Generator(),  # or it would draw from the caller's
+        )
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ImageError):
+        return error.cause
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _unchanged(batch: Batch) -> Batch:
+    return batch
+
+
+def _obey_only_the_parent(_: int) -> None:
+    """A terminal or a scheduler signals every process, but the parent still has a step to end."""
+    signals, parent = {signal.SIGINT, signal.SIGTERM}, multiprocessing.parent_process()
+    assert parent is not None
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+
+    def wait() -> None:
+        while signal.sigwaitinfo(signals).si_pid != parent.pid:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()

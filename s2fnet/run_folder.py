@@ -1,0 +1,80 @@
+"""The files of a training run. Each is replaced atomically."""
+
+import fcntl
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from s2fnet.checkpoint import save
+from s2fnet.files import atomic_write
+from s2fnet.folders import PathLike
+from s2fnet.model import Detector
+from s2fnet.text import csv_rows
+
+STATE_FORMAT = 1
+METRICS_FILE = "metrics.csv"
+
+Row = dict[str, float | None]
+
+
+class RunFolder(ExitStack):
+    """Leaving its `with` block gives the folder up."""
+
+    def __init__(self, path: PathLike) -> None:
+        super().__init__()
+        self.path = Path(path)
+        self.state_path = self.path / "training_state.pt"
+
+    def read_state(self) -> dict[str, Any] | None:
+        if not self.state_path.exists():
+            return None
+        try:
+            state = torch.load(self.state_path, map_location="cpu", weights_only=True)
+            version = state["format_version"]
+        except Exception as error:  # torch.load has no error class of its own
+            raise ValueError(f"{self.state_path}: damaged, or not a training state") from error
+        if version != STATE_FORMAT:
+            raise ValueError(
+                f"{self.state_path}: its format is version {version}, and this version of s2fnet "
+                f"reads {STATE_FORMAT}"
+            )
+        return state
+
+    def claim(self, resume: bool) -> dict[str, Any] | None:
+        """Locks the folder against other runs, and returns the state to resume from, if any."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = self.enter_context((self.path / ".lock").open("w"))
+        try:
+            # Unlike flock, this lock is not inherited by loader workers, which outlive a kill.
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise FileExistsError(f"{self.path}: another run is training in this folder") from None
+        if self.state_path.exists() and not resume:
+            raise FileExistsError(
+                f"{self.path} holds a run already: go on with --resume, or use another --output-dir"
+            )
+        state = self.read_state()
+        if state is None and (
+            any(self.path.glob("model_*")) or (self.path / METRICS_FILE).exists()
+        ):
+            raise FileExistsError(
+                f"{self.path} holds another run's files, and no {self.state_path.name} to resume "
+                "from: use another --output-dir"
+            )
+        for leftover in self.path.glob(".*.partial.*"):  # of a kill
+            leftover.unlink()
+        return state
+
+    def write_state(self, state: dict[str, Any]) -> None:
+        with atomic_write(self.state_path) as draft, draft.open("wb") as file:
+            torch.save({"format_version": STATE_FORMAT, **state}, file)
+
+    def write_model(self, model: Detector, name: str) -> None:
+        save(model, self.path / f"model_{name}.safetensors")
+
+    def write_metrics(self, history: list[Row]) -> None:
+        with atomic_write(self.path / METRICS_FILE) as draft, csv_rows(draft) as write:
+            write([history[0].keys()])
+            write([round(v, 6) if v else v for v in row.values()] for row in history)
