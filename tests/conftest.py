@@ -5,6 +5,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+if not torch.cuda.is_available():
+    # Triton reads this as it is imported.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 settings.register_profile(
     "seeded",
     derandomize=True,

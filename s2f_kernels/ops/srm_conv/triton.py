@@ -1,0 +1,213 @@
+"""The folded 7×7 filter on the GPU, as matrix products on the tensor cores.
+
+A program owns a run of pixels in one row. Per input channel it gathers their 49 differences, padded
+to 64, in float32, and only then rounds them for the product. A run that holds a row's first or last
+pixel takes one more product, with that pixel's own taps. float32 uses three TF32 products each.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from s2f_kernels.ops.srm_conv import fold
+from s2f_kernels.ops.statistics import OutputGradient
+from s2f_kernels.ops.tiles import (
+    at,
+    gradient_arguments,
+    launch,
+    load_gradient,
+    peel,
+    store_sums,
+)
+
+TAPS, CENTRE, PADDED_TAPS = tl.constexpr(fold.TAPS), tl.constexpr(fold.CENTRE), tl.constexpr(64)
+OUTPUTS, INPUTS = tl.constexpr(32), tl.constexpr(16)  # channels per program
+FIRST, INNER, LAST = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+@triton.jit
+def _edge_class(i, size):
+    return tl.where(i == 0, FIRST, tl.where(i == size - 1, LAST, INNER))
+
+
+@triton.jit
+def _holds(side: tl.constexpr, start, stop, width):
+    """Whether pixels start to stop need a product with the taps of this side."""
+    return ((side == FIRST) & (start <= 0)) | (side == INNER) | ((side == LAST) & (stop >= width))
+
+
+@triton.jit
+def _product(a, b, total, dtype: tl.constexpr):
+    if dtype == tl.float32:
+        return tl.dot(a, b, total, input_precision="tf32x3")
+    else:
+        return tl.dot(a.to(dtype), b.to(dtype), total)
+
+
+@triton.jit
+def _differences(image, strides, b, c, y, x, t, height, width, MEAN, STD):
+    """For taps t and pixels x, which broadcast: the normalised neighbour less the centre."""
+    mean, scale = 0.0, 1.0
+    for i in tl.static_range(len(MEAN)):
+        mean, scale = tl.where(c == i, MEAN[i], mean), tl.where(c == i, 1 / STD[i], scale)
+    dy, dx = t // 7 - 3, t % 7 - 3
+    wanted = (t < TAPS) & (x < width)
+    inside = wanted & (y + dy >= 0) & (y + dy < height) & (x + dx >= 0) & (x + dx < width)
+    pixel = at(image, strides, b, c, y, x)
+    centre = tl.load(pixel, x < width, other=0).to(tl.float32)
+    step = dy.to(tl.int64) * strides[2] + dx.to(tl.int64) * strides[3]
+    # Padding is zero after normalisation, so the mean before it.
+    neighbour = tl.where(inside, tl.load(pixel + step, inside, other=0).to(tl.float32), mean)
+    return tl.where(wanted, tl.where(t == CENTRE, centre - mean, neighbour - centre) * scale, 0)
+
+
+@triton.jit
+def forward_kernel(
+    image, strides, taps, bias, out, out_strides, parts, channels, outputs, height, width,
+    MEAN: tl.constexpr, STD: tl.constexpr, RUN: tl.constexpr,
+):  # fmt: skip
+    block, part = peel(tl.program_id(0), tl.cdiv(outputs, OUTPUTS))
+    run, rest = peel(part, tl.cdiv(width, RUN))
+    y, b = peel(rest, height)
+    own_outputs, t = block * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, PADDED_TAPS)
+    o, x = own_outputs[None, :], (run * RUN + tl.arange(0, RUN))[:, None]
+    total = tl.zeros((RUN, OUTPUTS), tl.float32)
+    for c in range(channels):
+        values = _differences(image, strides, b, c, y, x, t[None, :], height, width, MEAN, STD)
+        for side in tl.static_range(3):
+            if _holds(side, run * RUN, (run + 1) * RUN, width):
+                row = ((_edge_class(y, height) * 3 + side) * channels + c) * TAPS + t[:, None]
+                own = tl.load(
+                    taps + row * outputs + o, (t < TAPS)[:, None] & (o < outputs), other=0
+                )
+                pixels = tl.where(_edge_class(x, width) == side, values, 0)
+                total = _product(pixels, own, total, out.dtype.element_ty)
+    if bias is not None:
+        total += tl.load(bias + o, o < outputs, other=0)
+    tl.store(at(out, out_strides, b, o, y, x), total, (o < outputs) & (x < width))
+    if parts is not None:  # there is no bias then, so pixels past the row's end are zero
+        store_sums(parts, part, outputs, own_outputs, tl.sum(total, 0), tl.sum(total * total, 0))
+
+
+@triton.jit(do_not_specialize=["bands", "band_rows"])
+def grad_taps_kernel(
+    image, strides, grad, grad_strides, out, out_strides, grad_sums, parts, channels, outputs,
+    height, width, bands, band_rows, MEAN: tl.constexpr, STD: tl.constexpr, RUN: tl.constexpr,
+):  # fmt: skip
+    """A program owns one input channel in a band: the first row, the last, or some inner ones."""
+    c, rest = peel(tl.program_id(0), channels)
+    block, part = peel(rest, tl.cdiv(outputs, OUTPUTS))
+    band, b = peel(part, bands)
+    inner_top = 1 + (band - 2) * band_rows
+    top = tl.where(band == 0, 0, tl.where(band == 1, tl.maximum(height - 1, 1), inner_top))
+    inner_end = tl.minimum(top + band_rows, height - 1)
+    end = tl.where(band == 0, 1, tl.where(band == 1, height, inner_end))
+    o, t = (block * OUTPUTS + tl.arange(0, OUTPUTS))[None, :], tl.arange(0, PADDED_TAPS)[:, None]
+    runs = tl.cdiv(width, RUN)
+    for side in tl.static_range(3):
+        # Inner pixels go run by run along each row; those of an end, RUN rows at a time.
+        total = tl.zeros((PADDED_TAPS, OUTPUTS), tl.float32)
+        for step in range((end - top) * runs if side == INNER else tl.cdiv(end - top, RUN)):
+            if side == INNER:
+                y, x = top + step // runs, step % runs * RUN + tl.arange(0, RUN)
+                wanted = (x > 0) & (x < width - 1)
+                rows, row_of_column, columns = y, y, x
+            else:
+                y = top + step * RUN + tl.arange(0, RUN)
+                column = tl.full((RUN,), 0, tl.int32) + (0 if side == FIRST else width - 1)
+                wanted = (y < end) & (_edge_class(column, width) == side)
+                rows, row_of_column = y[None, :], y[:, None]
+                columns = tl.where(wanted, column, width)
+            values = _differences(
+                image, strides, b, c, rows, columns[None, :], t, height, width, MEAN, STD
+            )
+            mask = (columns < width)[:, None] & (o < outputs)
+            grads = load_gradient(
+                grad, grad_strides, out, out_strides, grad_sums, outputs,
+                b, o, row_of_column, columns[:, None], mask,
+            )  # fmt: skip
+            grads = tl.where(wanted[:, None], grads, 0)
+            total = _product(values, grads, total, grad.dtype.element_ty)
+        row = ((part.to(tl.int64) * 3 + side) * channels + c) * TAPS + t
+        tl.store(parts + row * outputs + o, total, (t < TAPS) & (o < outputs))
+
+
+@triton.jit
+def grad_input_kernel(
+    grad, grad_strides, out, out_strides, grad_sums, taps, grad_x, grad_x_strides, channels,
+    outputs, height, width, RUN: tl.constexpr,
+):  # fmt: skip
+    """A program gathers what the 49 outputs around each of its pixels send back."""
+    block, rest = peel(tl.program_id(0), tl.cdiv(channels, INPUTS))
+    run, rest = peel(rest, tl.cdiv(width, RUN))
+    y, b = peel(rest, height)
+    c = (block * INPUTS + tl.arange(0, INPUTS))[None, :]
+    x = (run * RUN + tl.arange(0, RUN))[:, None]
+    total = tl.zeros((RUN, INPUTS), tl.float32)
+    for step in range(tl.cdiv(outputs, OUTPUTS) * TAPS):
+        t, output_block = peel(tl.cast(step, tl.int32), TAPS)
+        o = output_block * OUTPUTS + tl.arange(0, OUTPUTS)
+        v, shift = y - (t // 7 - 3), t % 7 - 3
+        u = x - shift
+        inside = (u >= 0) & (u < width) & (o < outputs)[None, :] & (v >= 0) & (v < height)
+        grads = load_gradient(
+            grad, grad_strides, out, out_strides, grad_sums, outputs, b, o[None, :], v, u, inside
+        )
+        for side in tl.static_range(3):
+            if _holds(side, run * RUN - shift, (run + 1) * RUN - shift, width):
+                row = ((_edge_class(v, height) * 3 + side) * channels + c) * TAPS + t
+                mask = (c < channels) & (o < outputs)[:, None]
+                own = tl.load(taps + row * outputs + o[:, None], mask, other=0)
+                pixels = tl.where(_edge_class(u, width) == side, grads, 0)
+                total = _product(pixels, own, total, grad.dtype.element_ty)
+    tl.store(at(grad_x, grad_x_strides, b, c, y, x), total, (c < channels) & (x < width))
+
+
+RUN = 64
+OPTIONS = {"RUN": RUN, "num_warps": 8, "num_stages": 1}  # four warps would spill
+
+
+def forward(
+    x: Tensor,
+    mean: Sequence[float],
+    std: Sequence[float],
+    taps: Tensor,
+    bias: Tensor | None,
+    y: Tensor,
+    sums: Tensor | None,
+) -> None:
+    batch, outputs, height, width = y.shape
+    runs = batch * height * triton.cdiv(width, RUN)
+    parts = None if sums is None else taps.new_empty(runs, *sums.shape)
+    arguments = x, x.stride(), taps, bias, y, y.stride(), parts, x.shape[1], *y.shape[1:]
+    programs = runs * triton.cdiv(outputs, OUTPUTS.value)
+    launch(forward_kernel, programs, x, *arguments, MEAN=tuple(mean), STD=tuple(std), **OPTIONS)
+    if parts is not None:
+        torch.sum(parts, 0, dtype=torch.float64, out=sums)
+
+
+def grad_taps(
+    x: Tensor, mean: Sequence[float], std: Sequence[float], gradient: OutputGradient
+) -> Tensor:
+    batch, outputs, height, _ = gradient.grad.shape
+    channels = x.shape[1]
+    band_rows = min(max(batch * height // 256, 4), 32)  # enough programs, but few partial sums
+    bands = 2 + triton.cdiv(max(height - 2, 0), band_rows)
+    parts = x.new_empty(batch, bands, 3, channels * fold.TAPS, outputs, dtype=torch.float32)
+    sizes = channels, *gradient.grad.shape[1:], bands, band_rows
+    arguments = x, x.stride(), *gradient_arguments(gradient), parts, *sizes
+    programs = batch * bands * channels * triton.cdiv(outputs, OUTPUTS.value)
+    launch(grad_taps_kernel, programs, x, *arguments, MEAN=tuple(mean), STD=tuple(std), **OPTIONS)
+    by_band = parts.sum(0)
+    return torch.stack([by_band[0], by_band[2:].sum(0), by_band[1]])
+
+
+def grad_input(gradient: OutputGradient, taps: Tensor, grad_x: Tensor) -> None:
+    batch, channels, height, width = grad_x.shape
+    sizes = channels, *gradient.grad.shape[1:]
+    arguments = *gradient_arguments(gradient), taps, grad_x, grad_x.stride(), *sizes
+    programs = batch * height * triton.cdiv(width, RUN) * triton.cdiv(channels, INPUTS.value)
+    launch(grad_input_kernel, programs, grad_x, *arguments, **OPTIONS)

@@ -1,0 +1,78 @@
+"""The CUDA kernels, through their real launcher, under AddressSanitizer and ThreadSanitizer."""
+
+import numpy as np
+import pytest
+import torch
+
+from s2f_kernels import spectral_energy
+from s2f_kernels.cases import CASES, Size, errors
+from tests.emulation.fake_cupy import KernelFailureError
+from tests.emulation.gpu import STREAM, emulated_gpu
+
+CASE = next(case for case in CASES if case.name == "activated_energy")
+RTX_4090, H100 = 99 * 1024, 227 * 1024
+
+
+def worst_error(size, **card):
+    with emulated_gpu(processors=1, **card):
+        return max(errors(CASE, CASE.inputs(torch.float32, "cpu", size)))
+
+
+@pytest.mark.parametrize(
+    ("side", "shared_limit"), [(64, H100), (128, RTX_4090), (256, H100), (512, RTX_4090)]
+)
+def test_no_access_leaves_its_buffer(side, shared_limit):
+    size = Size(2, 1, side, side)
+    assert worst_error(size, sanitizer="address", shared_limit=shared_limit) <= 1e-5
+
+
+@pytest.mark.parametrize("size", [Size(2, 2, 64, 64), Size(2, 1, 256, 256)], ids=str)
+def test_no_race(size):
+    assert worst_error(size, sanitizer="thread", shared_limit=H100) <= 1e-5
+
+
+def test_no_race_when_only_the_mask_needs_a_gradient():
+    x, affine, mask = CASE.inputs(torch.float32, "cpu", Size(2, 2, 64, 64))
+    with emulated_gpu(processors=1, sanitizer="thread"):
+        assert max(errors(CASE, [x.detach(), affine.detach(), mask])) <= 1e-5
+
+
+def replacing(old, new):
+    def edit(code):
+        assert old in code
+        return code.replace(old, new)
+
+    return edit
+
+
+@pytest.mark.parametrize("barrier", ["the team has written", "the team has read"])
+def test_a_removed_barrier_is_caught(barrier):
+    with pytest.raises(KernelFailureError, match="data race"):
+        worst_error(
+            Size(1, 1, 64, 64), sanitizer="thread", edit=replacing(f"sync();  // {barrier}", "")
+        )
+
+
+def test_an_off_by_one_is_caught():
+    edit = replacing("y * kPairs + pair)", "y * kPairs + pair + 1)")
+    with pytest.raises(KernelFailureError, match="heap-buffer-overflow"):
+        worst_error(Size(1, 1, 64, 64), sanitizer="address", edit=edit)
+
+
+def test_a_parameter_of_another_width_is_caught():
+    edit = replacing("using Index = long long", "using Index = int")
+    with pytest.raises(KernelFailureError, match="does not match the kernel's parameter"):
+        worst_error(Size(1, 1, 64, 64), edit=edit)
+
+
+def test_what_the_kernel_receives():
+    x, mask = torch.randn(3, 4, 64, 64), torch.randn(2, 64, 64)
+    with emulated_gpu(processors=2) as cupy:
+        energy = spectral_energy(x, mask, per_channel=True)
+    (launch,) = cupy.launches
+    assert (launch.device, launch.stream, launch.blocks) == (x.get_device(), STREAM, 4)
+    pointers, counts = launch.args[:5], launch.args[5:]
+    assert [type(arg) for arg in launch.args] == [np.uint64] * 5 + [np.int64] * 4
+    assert (pointers[0], pointers[1], pointers[4]) == (x.data_ptr(), 0, energy.data_ptr())
+    assert cupy.buffers[int(pointers[3])] == 4 * 64 * 64 * 4  # a plane of scratch per block
+    assert counts == (3, 4, 2, 2)
