@@ -1,0 +1,73 @@
+"""The `race` fixture: ours under pytest-benchmark, with every rival timed between its rounds."""
+
+import math
+import statistics
+import time
+
+import pytest
+import torch
+
+from bench.measure import finished, peak_bytes, seconds
+
+_SECONDS_PER_RACE = 2.0
+_SHORTEST_ROUND = 2e-3
+
+
+def pytest_addoption(parser):
+    parser.addoption("--compile", action="store_true", help="add torch.compile to the baselines")
+    parser.addoption("--deadline", type=float, default=math.inf, help="start nothing after this")
+
+
+def pytest_runtest_setup(item):
+    if time.time() > item.config.getoption("--deadline"):
+        pytest.skip("out of time")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "headline: the paper's shapes, with a target")
+    config.addinivalue_line("markers", "brief: repeated with one thread and with AVX2 alone")
+    torch.backends.cudnn.benchmark = True
+
+
+def _repeated(work):
+    """`work`, repeated until a round is long enough to time, and the number of repeats."""
+    finished(work), finished(work)
+    repeats = math.ceil(_SHORTEST_ROUND / seconds(work))
+
+    def run():
+        for _ in range(repeats):
+            work()
+
+    return run, repeats
+
+
+@pytest.fixture
+def race(benchmark):
+    torch.manual_seed(0)
+
+    def run(name, ours, stock, *, beside=None, target=None, floor=None):
+        """`stock` names the baselines, "literal" among them; `beside` forms are only shown."""
+        forms = {"ours": ours, **stock, **(beside or {})}
+        loops = {form: _repeated(work) for form, work in forms.items()}
+        times = {form: [] for form in forms if form != "ours"}
+
+        def time_rivals():
+            for form, samples in times.items():
+                samples.append(seconds(loops[form][0]) / loops[form][1])
+
+        round_seconds = seconds(time_rivals) + seconds(loops["ours"][0])
+        rounds = min(max(int(_SECONDS_PER_RACE / round_seconds), 3), 50)
+        benchmark.pedantic(lambda: finished(loops["ours"][0]), setup=time_rivals, rounds=rounds)
+        medians = {form: statistics.median(samples) for form, samples in times.items()}
+        best = min(stock, key=medians.get)
+        benchmark.extra_info.update(
+            name=name,
+            seconds={"ours": benchmark.stats.stats.median / loops["ours"][1], **medians},
+            best=best,
+            beside=list(beside or {}),
+            peak={"ours": peak_bytes(ours), "best": peak_bytes(stock[best])},
+            target=target,
+            floor=floor,
+        )
+
+    return run

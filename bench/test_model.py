@@ -1,0 +1,104 @@
+"""The whole model against its literal form: eager or compiled, with or without channels-last."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from bench.measure import DEVICE, floor_seconds
+from s2f_kernels.nn import FrequencyAttention, SRMConv2d
+from s2f_kernels.ops.spectral_energy import stock as stock_energy
+from s2f_kernels.ops.srm_conv import stock as stock_srm_conv
+from s2fnet import S2FNet
+
+ON_GPU = DEVICE == "cuda"
+HEADLINE, BRIEF = pytest.mark.headline, pytest.mark.brief
+
+
+def with_our_algebra(model):
+    """The folded stem and the half spectrum, in stock PyTorch."""
+    for m in model.modules():
+        if isinstance(m, SRMConv2d):
+            m.forward = lambda x, m=m: stock_srm_conv.srm_conv(x, m.weight, m.bias)
+        elif isinstance(m, FrequencyAttention):
+            m.energy = lambda x, m=m: stock_energy.weighted_magnitude(x, m.mask.sigmoid())
+    return model
+
+
+def step(model, views, training, autocast):
+    precision = partial(torch.autocast, DEVICE, torch.bfloat16, enabled=autocast)
+    model.to(DEVICE).train(training)
+    optimiser = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
+    labels = (torch.arange(len(views), device=DEVICE)[:, None] % 2).float()
+
+    def infer():
+        with torch.no_grad(), precision():
+            model(views)
+
+    def train():
+        with precision():
+            logits = model(views)
+        F.binary_cross_entropy_with_logits(logits.float(), labels).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return train if training else infer
+
+
+def floor(batch, size, training, autocast):
+    """Bytes: each layer's output, written once and read once, and twice that again in training."""
+    pixels, passes = batch * size * size, 3 if training else 1
+    later_stages = 2 * (1 / 4 + 1 / 16 + 1 / 64)
+    moved = passes * 2 * pixels * 32 * (6 + later_stages) * (2 if autocast else 4)
+    stem = (2 if training else 1) * 2 * 2 * 147 * 32
+    convs = passes * 2 * 32 * 32 * (5 + later_stages) * (9 if ON_GPU else 36 / 16)
+    spectra = 0 if ON_GPU else passes * 64 * 2.5 * (size * size).bit_length()
+    dtype = torch.bfloat16 if autocast else torch.float32
+    return floor_seconds(moved, pixels * (stem + convs + spectra), dtype)
+
+
+def cases():
+    other_precision = "float32" if ON_GPU else "bfloat16 autocast"
+    for training in (False, True):
+        batch, few = (32, 32) if ON_GPU else (8, 2)
+        yield pytest.param(training, batch, "", {}, marks=HEADLINE)
+        yield pytest.param(
+            training, 1, "", {}, marks=[BRIEF] + [HEADLINE] * (not training and not ON_GPU)
+        )
+        yield training, batch, ", 128²", {"size": 128}
+        yield training, few // 2, ", 512²", {"size": 512}
+        yield training, 3, ", 96²", {"size": 96}
+        yield training, few, ", 16 groups", {"groups": 16}
+        yield training, few, ", 32 groups", {"groups": 32}
+        yield training, few, ", release", {"variant": "release"}
+        yield training, few, f", {other_precision}", {"autocast": not ON_GPU}
+
+
+@pytest.mark.parametrize(("training", "batch", "label", "options"), list(cases()))
+def test_model(race, training, batch, label, options, request):
+    options = dict(options)
+    autocast, size = options.pop("autocast", ON_GPU), options.get("size", 256)
+    views = torch.randint(256, (batch, 2, 3, size, size), dtype=torch.uint8, device=DEVICE)
+    timed = partial(step, views=views, training=training, autocast=autocast)
+
+    def literal(layout=torch.contiguous_format):
+        return S2FNet(fused=False, **options).to(memory_format=layout)
+
+    stock = {"literal": timed(literal()), "channels-last": timed(literal(torch.channels_last))}
+    beside, target = None, None
+    if request.node.get_closest_marker("headline"):
+        beside = {
+            "our algebra in stock PyTorch": timed(with_our_algebra(literal(torch.channels_last)))
+        }
+        targets = ("3× compiled", "2× compiled, 5× eager") if ON_GPU else ("4×", "3×")
+        target = targets[training] + "; a third of the memory" * training
+        if request.config.getoption("--compile"):
+            torch.compiler.reset()
+            compiled = partial(torch.compile, dynamic=False)
+            stock["compiled, channels-last"] = timed(compiled(literal(torch.channels_last)))
+            if not ON_GPU:  # on a GPU the compiler turns convs channels-last itself
+                stock["compiled"] = timed(compiled(literal()))
+    name = f"{'training step' if training else 'inference'}, batch {batch}{label}"
+    limit = floor(batch, size, training, autocast)
+    race(name, timed(S2FNet(**options)), stock, beside=beside, target=target, floor=limit)

@@ -1,0 +1,186 @@
+"""Each operator against the literal form and the fastest stock form."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import s2f_kernels as ours
+from bench.measure import DEVICE, floor_seconds
+from s2f_kernels import reference
+from s2f_kernels.ops.smash import stock as stock_smash
+from s2f_kernels.ops.spectral_energy import stock as stock_energy
+from s2f_kernels.ops.srm_conv import stock as stock_srm_conv
+
+ON_GPU = DEVICE == "cuda"
+F32, BF16 = torch.float32, torch.bfloat16
+
+
+def shapes(cpu_batch, dtype=F32):
+    """The paper's shape, then others: (label, batch, size, dtype, channels_last)."""
+    batch = 32 if ON_GPU else cpu_batch
+    paper = pytest.param(
+        "", batch, 256, dtype, False, marks=[pytest.mark.headline, pytest.mark.brief]
+    )
+    others = [
+        (", batch 1", 1, 256, F32, False),
+        (", 64²", batch, 64, F32, False),
+        (", batch 1, 64²", 1, 64, F32, False),
+        (", 512²", batch // 2, 512, F32, False),
+        (", 200²", batch, 200, F32, False),
+        (", channels-last", batch, 256, F32, True),
+        (", bfloat16", batch, 256, BF16, False)
+        if dtype == F32
+        else (", float32", batch, 256, F32, False),
+    ]
+    return pytest.mark.parametrize(
+        ("label", "batch", "size", "dtype", "channels_last"), [paper, *others]
+    )
+
+
+def noise(*shape, dtype=F32, channels_last=False):
+    x = torch.randn(shape, device=DEVICE, dtype=dtype)
+    return x.contiguous(memory_format=torch.channels_last) if channels_last else x
+
+
+def with_backward(function, inputs, wanted):
+    """Forward and backward, for the gradients of `wanted`."""
+    grad = torch.randn_like(function(*inputs))
+    return lambda: torch.autograd.grad(function(*inputs), wanted, grad)
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False)
+
+
+def replayed(work):
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+    with torch.cuda.graph(graph, stream=stream):
+        work()
+    return graph.replay
+
+
+@pytest.mark.parametrize(
+    ("label", "height", "width", "kind"),
+    [
+        pytest.param("", 256, 256, "interleaved", marks=[pytest.mark.headline, pytest.mark.brief]),
+        pytest.param(", 12 MP", 3000, 4000, "interleaved", marks=pytest.mark.headline),
+        (", 64²", 64, 64, "interleaved"),
+        (", 512²", 512, 512, "interleaved"),
+        (", planar", 256, 256, "planar"),
+        (", float32", 256, 256, F32),
+        (", bfloat16", 256, 256, BF16),
+    ],
+)
+def test_smash(race, label, height, width, kind):
+    batch = 32 if ON_GPU else 1
+
+    def arguments(height, width):
+        images = torch.randint(256, (batch, height, width, 3), dtype=torch.uint8, device=DEVICE)
+        images = images.permute(0, 3, 1, 2)
+        if kind != "interleaved":
+            images = images.contiguous() if kind == "planar" else images.contiguous().to(kind)
+        origins = [ours.sample_origins(height, width) for _ in range(batch)]
+        return images, torch.stack(origins).to(DEVICE)
+
+    images, origins = arguments(height, width)
+    run = partial(ours.smash, images, origins)
+    stock = {
+        "literal": partial(reference.smash, images, origins),
+        "unfold": partial(stock_smash.smash, [images], origins, 32, 8, False),
+    }
+    beside = {"graph replay": replayed(run)} if ON_GPU else {}
+    if height > 512:
+        beside["ours at 256²"] = partial(ours.smash, *arguments(256, 256))
+    target = None if label else "50 µs replayed" if ON_GPU else "20×"
+    target = "2× the time at 256²" if height > 512 else target
+    floor = floor_seconds(batch * (192 + 128) * 3 * 32**2 * images.element_size())
+    race(f"smash{label}", run, stock, beside=beside, target=target, floor=floor)
+
+
+@shapes(cpu_batch=8)
+@pytest.mark.parametrize("backward", [False, True])
+def test_srm(race, label, batch, size, dtype, channels_last, backward):
+    x = noise(batch, 3, size, size, dtype=dtype, channels_last=channels_last).requires_grad_(
+        backward
+    )
+    residuals = noise(batch, 90, size, size, dtype=dtype, channels_last=channels_last)
+
+    def timed(function):
+        if not backward:
+            return partial(function, x)
+        return partial(torch.autograd.grad, function(x), x, residuals, retain_graph=True)
+
+    beside = (
+        None if backward else {"filling the output": lambda: torch.empty_like(residuals).fill_(1)}
+    )
+    target = (
+        ("1.25× the fill" if ON_GPU else "3×, or 1.25× the fill")
+        if not backward
+        else None
+        if ON_GPU
+        else "3×"
+    )
+    race(
+        f"srm{' backward' * backward}{label}",
+        timed(ours.srm),
+        {"literal": timed(reference.srm)},
+        beside=beside,
+        target=None if label else target,
+        floor=floor_seconds(x.nbytes + residuals.nbytes),
+    )
+
+
+def half_spectrum(x, mask):
+    return stock_energy.weighted_magnitude(x, mask.sigmoid()).unflatten(1, (len(mask), -1)).sum(2)
+
+
+@shapes(cpu_batch=4)
+@pytest.mark.parametrize("backward", [False, True])
+def test_spectral_energy(race, label, batch, size, dtype, channels_last, backward):
+    x = noise(batch, 32, size, size, dtype=dtype, channels_last=channels_last).relu_()
+    inputs = [tensor.requires_grad_(backward) for tensor in (x, noise(8, size, size))]
+
+    def timed(function):
+        return with_backward(function, inputs, inputs) if backward else partial(function, *inputs)
+
+    stock = {"literal": timed(reference.spectral_energy), "half spectrum": timed(half_spectrum)}
+    if ON_GPU and not label:
+        stock["half spectrum, compiled"] = timed(compiled(half_spectrum))
+    transforms = 3 if backward else 1
+    flops = transforms * 2.5 * x.numel() * (size * size).bit_length()
+    race(
+        f"spectral_energy{' with backward' * backward}{label}",
+        timed(ours.spectral_energy),
+        stock,
+        target=None if label else "3×" if ON_GPU else "4×",
+        floor=floor_seconds(transforms * x.nbytes, 0 if ON_GPU else flops),
+    )
+
+
+@shapes(cpu_batch=8, dtype=BF16 if ON_GPU else F32)
+@pytest.mark.parametrize("backward", [False, True])
+def test_srm_conv(race, label, batch, size, dtype, channels_last, backward, pytestconfig):
+    x = noise(batch, 3, size, size, dtype=dtype, channels_last=channels_last)
+
+    def timed(function, weight_channels_last=False):
+        weight = noise(32, 90, 3, 3, dtype=dtype, channels_last=weight_channels_last)
+        inputs = x, weight.requires_grad_(backward), noise(32, dtype=dtype)
+        return with_backward(function, inputs, weight) if backward else partial(function, *inputs)
+
+    stock = {"literal": timed(reference.srm_conv), "channels-last": timed(reference.srm_conv, True)}
+    if not label and pytestconfig.getoption("--compile"):
+        stock["compiled"] = timed(compiled(reference.srm_conv), True)
+    passes, outputs = 1 + backward, batch * 32 * size * size
+    race(
+        f"srm_conv{' with weight gradient' * backward}{label}",
+        timed(ours.srm_conv),
+        stock,
+        beside={"folded in stock PyTorch": timed(stock_srm_conv.srm_conv)},
+        target=None if label else "4×" if ON_GPU else "6×",
+        floor=floor_seconds(passes * outputs * x.element_size(), passes * outputs * 2 * 147, dtype),
+    )
