@@ -23,9 +23,9 @@ from s2fnet.scoring import score
 from s2fnet.settings import SEED, Recipe
 from s2fnet.trainer import Trainer
 
-_STEPS, _BATCH_SIZE, _LEARNING_RATE = 64, 8, 1e-3
+_STEPS, _BATCH_SIZE, _LEARNING_RATE = 48, 8, 1e-3
 _MOST_HELD_OUT = 50  # per class
-_CROP, _STRIDE = 160, 53
+_TILE, _TILES = 48, 64
 
 Batches = list[tuple[Tensor, np.ndarray]]
 
@@ -48,7 +48,7 @@ def run_demo(
     with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(SEED)
         if data is None:
-            monitor.note("A toy task: crops of two photographs, against upsampled copies of them")
+            monitor.note("A toy task: tiles of two photographs, against upsampled copies of them")
             example = _write_toy_task(Path(scratch))
             training, held_out = (find_labelled(scratch, split) for split in ("train", "val"))
         else:
@@ -74,19 +74,23 @@ def run_demo(
 
 
 def _write_toy_task(root: Path) -> Path:
-    """The right of each photograph is held out, so the splits share no pixel. Returns one photo."""
+    """Tiles that share no pixel, each with an upsampled copy. Returns one of the photographs."""
     samples = load_sample_images()
-    for number, pixels in enumerate(samples.images):
-        real = Image.fromarray(pixels)
+    tiles = [
+        photo[top : top + _TILE, left : left + _TILE]
+        for photo in samples.images
+        for top in range(0, photo.shape[0] - _TILE + 1, _TILE)
+        for left in range(0, photo.shape[1] - _TILE + 1, _TILE)
+    ]
+    # Upsampling leaves the sky as it was, so only the busiest tiles are used.
+    tiles.sort(key=lambda tile: -np.abs(np.diff(tile.astype(int), axis=0)).sum())
+    for number, tile in enumerate(tiles[:_TILES]):
+        real = Image.fromarray(tile)
         fake = real.reduce(2).resize(real.size, Image.Resampling.BICUBIC)
-        border = real.width * 2 // 3
-        for split, start, end in (("train", 0, border), ("val", border, real.width)):
-            for name, photo in (("0_real", real), ("1_fake", fake)):
-                (folder := root / split / name).mkdir(parents=True, exist_ok=True)
-                for left in range(start, end - _CROP + 1, _STRIDE):
-                    for top in range(0, real.height - _CROP + 1, _STRIDE):
-                        crop = photo.crop((left, top, left + _CROP, top + _CROP))
-                        crop.save(folder / f"{number}_{left}_{top}.bmp")
+        for name, image in (("0_real", real), ("1_fake", fake)):
+            folder = root / ("val" if number % 4 == 1 else "train") / name
+            folder.mkdir(parents=True, exist_ok=True)
+            image.save(folder / f"{number}.png")
     return Path(samples.filenames[0])
 
 

@@ -19,7 +19,7 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
     require(known, "device", "cpu, cuda or cuda:N", text)
     if kind == "cpu":
         return torch.device("cpu")
-    index, count = int(number or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index, count = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
         raise ValueError(f"device cuda:{index} is not available: torch sees {count} GPU(s)")
     return torch.device("cuda", index)

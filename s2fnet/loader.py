@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import joblib
 import numpy as np
@@ -86,7 +86,7 @@ class Batches(Dataset[Batch]):
         return Batch(default_collate(items) if items else torch.empty(0), indices, formats, skipped)
 
     def load(
-        self, workers: int | None, pin: bool = False, start: int = 0
+        self, workers: int | None, for_gpu: bool = False, start: int = 0
     ) -> Generator[Batch, None, None]:
         """The batches from `start` on, in order. `workers` is by default the available cores."""
         if workers is None:
@@ -99,8 +99,8 @@ class Batches(Dataset[Batch]):
             sampler=numbers,
             num_workers=min(workers, len(numbers)) if len(numbers) > 1 else 0,
             collate_fn=_unchanged,
-            pin_memory=pin,
-            worker_init_fn=_obey_only_the_parent,
+            pin_memory=for_gpu,
+            worker_init_fn=_obey_only_the_parent if for_gpu else _yield_to_the_model,
             generator=torch.Generator(),  # or it would draw from the caller's
         )
 
@@ -111,8 +111,14 @@ def _cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def _unchanged(batch: Batch) -> Batch:
+def _unchanged(batch: Any) -> Any:
     return batch
+
+
+def _yield_to_the_model(worker: int) -> None:
+    """The model's threads wait for each other, so a worker that displaces one stalls them all."""
+    os.nice(10)
+    _obey_only_the_parent(worker)
 
 
 def _obey_only_the_parent(_: int) -> None:

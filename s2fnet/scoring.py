@@ -84,7 +84,7 @@ def score(
         return batch
 
     running = []
-    with closing(batches.load(scoring.num_workers, pin=on_gpu)) as loaded:
+    with closing(batches.load(scoring.num_workers, on_gpu)) as loaded:
         for batch in loaded:
             running.append(launch(batch))
             if len(running) > on_gpu:  # a GPU gets its next batch before we wait for the last

@@ -1,6 +1,5 @@
 """LFA's masks before and after training: the paper's Figures 6 and 8."""
 
-import numpy as np
 from matplotlib.figure import Figure, SubFigure
 
 from s2f_kernels.nn import FrequencyAttention, initial_mask
@@ -30,12 +29,11 @@ def _plot_branch(part: SubFigure, branch: FrequencyAttention, rows: int) -> None
     mean, changes = learned.mean(0), learned - initial
     levels = {"vmin": min(initial.min(), mean.min()), "vmax": max(initial.max(), mean.max())}
     largest = float(abs(changes).max())
-    # A few bins near zero frequency move most, and would leave all the others white.
-    style = diverging(float(np.percentile(abs(changes), 99.9)) or largest)
+    style = diverging(max(largest, 1e-4))  # so that rounding noise does not look like learning
 
     title = f"The {branch.band} mask, on the texture-{_VIEWS[branch.band]} view"
     part.suptitle(f"{title}. Largest change: {largest:.2g}")
-    top, bottom = part.subfigures(2, height_ratios=[3.2, 1.7 * rows])
+    top, bottom = part.subfigures(2, height_ratios=[3.2, 1.7 * rows], squeeze=False).flat
     first, second, third = top.subplots(1, 3)
     show(first, initial, "initial", **levels)
     top.colorbar(show(second, mean, "learned, mean of the groups", **levels), ax=[first, second])

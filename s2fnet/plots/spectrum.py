@@ -51,6 +51,6 @@ def plot_spectrum(sample: Sample, crop: int = 256) -> Figure:
                 )
     for axes in rows.flat:
         axes.set(xticks=[], yticks=[], frame_on=bool(axes.images))
-    for (label, scale), columns in zip(scales.items(), (rows[:, :3], rows[:, 3:]), strict=False):
-        figure.colorbar(scale, ax=columns, label=label, location="bottom", aspect=40, pad=0.02)
+    for (unit, scale), columns in zip(scales.items(), (rows[:, :3], rows[:, 3:]), strict=False):
+        figure.colorbar(scale, ax=columns, label=unit, location="bottom", aspect=40, pad=0.02)
     return figure

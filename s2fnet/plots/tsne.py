@@ -14,6 +14,7 @@ from s2fnet.scoring import Scoring, score
 
 _MARKERS = ("o", "x")
 _FEWEST = 4
+_BESIDE = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
 
 
 def plot_tsne(model: Detector, sample: Sample) -> Figure:
@@ -40,10 +41,10 @@ def plot_tsne(model: Detector, sample: Sample) -> Figure:
         for axes, colour in ((by_class, CLASS_COLOURS[label]), (by_set, colours[name])):
             axes.scatter(x, y, size, color=colour, marker=_MARKERS[label], alpha=0.8)
     by_class.set_title(f"t-SNE of {len(points)} images, by class")
-    by_class.legend(map(_key, CLASS_COLOURS, _MARKERS), CLASS_NAMES)
+    by_class.legend(map(_key, CLASS_COLOURS, _MARKERS), CLASS_NAMES, **_BESIDE)
     by_set.set_title("by set")
     keys = [_key(colour, "s") for colour in colours.values()]
-    by_set.legend(keys, map(plain, names), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    by_set.legend(keys, map(plain, names), **_BESIDE)
     return figure
 
 

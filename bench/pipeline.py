@@ -1,0 +1,211 @@
+"""The detector's speed targets beside what this machine gives: `python -m bench.pipeline`.
+
+Each rate is a whole call of the job, from listing the files to its last output, without Python's
+imports. Its baseline is measured in the same process, just before and just after.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import joblib
+import numpy as np
+import torch
+from PIL import Image
+from sklearn.datasets import load_sample_images
+
+from s2fnet import Monitor, S2FNet, evaluate, predict_files, train
+from s2fnet.cli.terminal import out, table
+from s2fnet.devices import float32_mode, pick_device
+from s2fnet.folders import find_images
+from s2fnet.settings import Recipe
+from s2fnet.trainer import Trainer
+
+IMAGES = 1000
+# Height, width: near the shares of the paper's test sets, and ImageNet's usual size.
+SIZES = [(256, 256)] * 5 + [(375, 500)] * 2 + [(512, 512)] * 2 + [(1024, 1024)]
+
+
+def write_set(root, count, sizes):
+    """Crops of two photographs: the real class as JPEG, the fake as PNG. Repeats are links."""
+    mirror = (0, 900), (0, 700), (0, 0)
+    photos = [np.pad(photo, mirror, "reflect") for photo in load_sample_images().images]
+    random, distinct = np.random.RandomState(0), 4 * len(sizes)
+    for name, suffix in (("0_real", "jpg"), ("1_fake", "png")):
+        (folder := root / name).mkdir(parents=True)
+        for index in range(count // 2):
+            path = folder / f"{index:06}.{suffix}"
+            if index >= distinct:
+                os.link(folder / f"{index % distinct:06}.{suffix}", path)
+                continue
+            (height, width), (top, left) = sizes[index % len(sizes)], random.randint(300, size=2)
+            photo = photos[index // len(sizes) % 2]
+            Image.fromarray(photo[top : top + height, left : left + width]).save(path, quality=90)
+    return root
+
+
+def seconds(function):
+    began = time.perf_counter()
+    function()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - began
+
+
+def per_image(function, batch, device, samples=3):
+    """The median seconds per image of a call on a batch that is on the device already."""
+    repeats = 1 if device.type == "cpu" else 20
+    times = [seconds(lambda: [function() for _ in range(repeats)]) for _ in range(1 + samples)]
+    return statistics.median(times[1:]) / repeats / batch
+
+
+def decoding(root, cores=1):
+    """Seconds per image of Pillow alone. It releases the GIL, so threads use all the cores."""
+
+    def decode(path):
+        with Image.open(path) as image:
+            image.load()
+
+    paths = list(find_images(root))[::3]  # 3 shares no factor with the cycle of sizes
+    with ThreadPoolExecutor(cores) as pool:
+        return seconds(lambda: list((pool.map if cores > 1 else map)(decode, paths))) / len(paths)
+
+
+def against(baseline, job):
+    """Seconds per image: the baseline's, and the job's."""
+    before, taken = baseline(), seconds(job) / IMAGES
+    return (before + baseline()) / 2, taken
+
+
+def rate_row(name, share, baseline, taken):
+    measured = f"{baseline / taken:.0%}: {1 / taken:,.1f} of {1 / baseline:,.1f} images/s"
+    return name, f"{share:.0%} or more", measured, baseline / taken >= share
+
+
+def random_views(batch, device):
+    return torch.randint(256, (batch, 2, 3, 256, 256), dtype=torch.uint8, device=device)
+
+
+def help_rows(root, device):
+    for words in ("--help", "train --help"):
+        command = [sys.executable, "-m", "s2fnet", *words.split()]
+        run = partial(subprocess.run, command, check=True, capture_output=True)
+        taken = statistics.median(seconds(run) for _ in range(5))
+        yield f"s2fnet {words}", "0.3 s or less", f"{taken:.2f} s", taken <= 0.3
+
+
+def loader_rows(root, device):
+    trainer = Trainer(S2FNet(), Recipe(str(root), augment=False))
+
+    def load():
+        for batch in trainer.batches(find_images(root), 1).load(workers=1):
+            assert not batch.skipped
+
+    yield rate_row("one worker, of Pillow's rate", 0.8, *against(lambda: decoding(root), load))
+
+
+def scoring_rows(name, root, device):
+    model, cores = S2FNet().to(device).eval(), joblib.cpu_count()
+    views = random_views(8 if device.type == "cpu" else 32, device)
+
+    def allowed():
+        with torch.no_grad(), float32_mode("fp32"):
+            computing = per_image(lambda: model(views), len(views), device, samples=12)
+        # On the CPU the two share the cores; beside a GPU they overlap.
+        return (sum if device.type == "cpu" else max)([computing, decoding(root, cores)])
+
+    def job():
+        options = {"output": root.parent / "scores.csv", "monitor": Quiet()}
+        list((predict_files if name == "predict" else evaluate)(model, root, **options))
+
+    yield rate_row(f"{name}, of decoding plus the model", 0.85, *against(allowed, job))
+
+
+def train_rows(root, device):
+    recipe = Recipe(str(root))
+    trainer = Trainer(S2FNet().to(device), recipe)
+    views, labels = random_views(recipe.batch_size, device), np.arange(recipe.batch_size) % 2
+
+    def bare():
+        return per_image(lambda: trainer.step(views, labels, len(labels)), len(labels), device)
+
+    def job():
+        train(root.parent / "run", train_root=root, epochs=1, device=device)
+
+    yield rate_row("train, of the bare step", 0.9, *against(bare, job))
+
+
+class Quiet(Monitor):
+    def warn(self, message):
+        pass
+
+
+class FirstStep(Monitor):
+    def advance(self, images, loss=None):
+        raise KeyboardInterrupt
+
+
+def probe(job, root):
+    """Runs in a fresh process, with a small model so that the cost per file shows."""
+    began = time.perf_counter()
+    if job == "train":
+        with contextlib.suppress(KeyboardInterrupt):
+            train(f"{root}.run", train_root=root, image_size=64, device="cpu", monitor=FirstStep())
+    else:
+        evaluate(S2FNet(size=16), root, output=f"{root}.csv", monitor=Quiet())
+    peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    print(json.dumps([time.perf_counter() - began, int(peak) / 1024]))
+
+
+def scale_rows(root, device):
+    jobs = ("eval", 1_000, "eval"), ("train", 72_000, "train to its first step")
+    for job, count, name in jobs:
+        files, results = write_set(root.parent / f"{job}_files", count, [(64, 64)]), []
+        for copies in (1, 10):
+            (linked := root.parent / f"{job}_{copies}").mkdir()
+            for copy in range(copies):
+                (linked / str(copy)).symlink_to(files)
+            code = f"from bench.pipeline import probe; probe({job!r}, {str(linked)!r})"
+            results.append(json.loads(subprocess.check_output([sys.executable, "-c", code])))
+        for unit, (few, many) in zip(("s", "MiB"), zip(*results, strict=True), strict=True):
+            measured = f"{many / few:.2f}×: {few:,.1f} to {many:,.1f} {unit}"
+            title = f"{name}, {count:,} to {10 * count:,} files"
+            yield title, "10× or less", measured, many <= 10 * few
+
+
+PARTS = {
+    "help": help_rows,
+    "loader": loader_rows,
+    "predict": partial(scoring_rows, "predict"),
+    "eval": partial(scoring_rows, "eval"),
+    "train": train_rows,
+    "scale": scale_rows,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--device")
+    arguments = parser.parse_args()
+    device = pick_device(arguments.device)
+    shown = table(f"on {device}, {joblib.cpu_count()} cores", "target", "measured", "", names=4)
+    with tempfile.TemporaryDirectory() as scratch:
+        root = write_set(Path(scratch) / "mixed", IMAGES, SIZES)
+        for part in arguments.only:
+            for *cells, met in PARTS[part](root, device):
+                shown.add_row(*cells, "met" if met else "MISSED")
+    out.print(shown)
+
+
+if __name__ == "__main__":
+    main()

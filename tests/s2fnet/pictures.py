@@ -1,0 +1,67 @@
+"""Small image files, and a monitor that remembers, for the tests of the jobs."""
+
+import csv
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.optim.swa_utils import update_bn
+
+from s2fnet import Monitor, S2FNet
+
+
+def noise(seed=0, height=40, width=48, channels=3):
+    return np.random.RandomState(seed).randint(256, size=(height, width, channels), dtype=np.uint8)
+
+
+def write_image(path, seed=0, smooth=False, size=(40, 48), file_format=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image = Image.fromarray(noise(seed, *size))
+    (image.reduce(2).resize(image.size) if smooth else image).save(path, file_format)
+    return path
+
+
+def write_set(root, real=4, fake=4, seed=0):
+    """Noise is real, and upsampled noise is fake."""
+    for label, (name, count) in enumerate((("0_real", real), ("1_fake", fake))):
+        for index in range(count):
+            write_image(root / name / f"{index:02}.png", [seed, label, index], smooth=label)
+    return root
+
+
+def write_bad_files(folder):
+    """Returns each file's name, with a word of the cause it must be given."""
+    whole = write_image(folder / "truncated.png")
+    whole.write_bytes(whole.read_bytes()[:2000])
+    (folder / "empty.jpg").touch()
+    write_image(folder / "tiny.png", size=(1, 40))
+    (folder / "dangling.png").symlink_to("nowhere")
+    return {
+        "truncated.png": "truncated",
+        "empty.jpg": "empty",
+        "tiny.png": "smaller than",
+        "dangling.png": "No such file",
+    }
+
+
+def lively_model(size):
+    """With BatchNorm's initial statistics, a new model would give all images nearly one score."""
+    model = S2FNet(size=size)
+    update_bn([torch.randint(256, (4, 2, 3, size, size), dtype=torch.uint8)], model)
+    return model.eval()
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8", errors="surrogateescape") as file:
+        return list(csv.reader(file))
+
+
+class Recorder(Monitor):
+    def __init__(self):
+        self.skipped, self.warnings = [], []
+
+    def skip(self, path, cause):
+        self.skipped.append((path, cause))
+
+    def warn(self, message):
+        self.warnings.append(message)

@@ -1,0 +1,167 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from s2fnet import check, load, save
+from s2fnet.cli import app
+from s2fnet.model import Patches
+from tests.s2fnet.pictures import lively_model, read_csv, write_bad_files, write_image, write_set
+
+
+@pytest.fixture(autouse=True)
+def _workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = lively_model(32)
+    model.patches = Patches(8, 4, 40)
+    save(model, "w.safetensors")
+    write_set(Path("data/[bold]gan"))
+
+
+def run(line, code=0):
+    result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def test_help_imports_no_torch(pytestconfig):
+    command = [sys.executable, "-X", "importtime", "-m", "s2fnet", "train", "--help"]
+    result = subprocess.run(
+        command, capture_output=True, text=True, cwd=pytestconfig.rootpath, check=True
+    )
+    assert "--train-root" in result.stdout
+    imported = {line.split()[-1] for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "numpy", "PIL"}
+
+
+def test_train_resume_eval_predict_and_plot(test_data):
+    train, test = test_data / "images/train", test_data / "images/test"
+    small = "--image-size 32 --epochs 1 --batch-size 48 --no-augment"
+    run(f"train --train-root {train} --val-root {test} {small}")
+    assert "Epoch 2: loss" in run("train --resume --epochs 2").stderr
+    weights = "--weights outputs/train/model_best.safetensors"
+    assert re.search(
+        r"avg +34 +34 +0 ", run(f"eval --data-root {test} {weights} --degrade jpeg").stdout
+    )
+    assert len(read_csv(Path("outputs/eval_predictions.csv"))) == 1 + 68
+    assert len(read_csv(Path("outputs/eval_summary.csv"))) == 2 + 5
+    assert len(run(f"predict --input {test} {weights}").stdout.splitlines()) == 68
+    data = f"--data-root {test / 'flux'}"
+    for figure, flags in {
+        "patches": f"--input {next(test.rglob('*.png'))} --patch-power 2",
+        "spectrum": data,
+        "texture": data,
+        "masks": weights,
+        "tsne": f"{data} {weights}",
+        "curves": "--run outputs/train",
+    }.items():
+        run(f"plot {figure} {flags}")
+        assert Image.open(f"outputs/{figure}.png").width > 600
+
+
+def test_patch_settings_come_from_the_checkpoint_unless_given():
+    path, model = write_image(Path("a.png")), load("w.safetensors")
+    for flags, patches in (
+        ("", (8, 4, 40)),
+        ("--patch-power 1 --region-quantile 0.25", (16, 2, 16)),
+    ):
+        model.patches = Patches(*patches)
+        printed = run(f"predict a.png --weights w.safetensors --device cpu {flags}").stdout
+        assert float(printed.split()[0]) == pytest.approx(model.predict(path).item(), abs=6e-7)
+
+
+def test_odd_names_stay_text_and_still_open():
+    names = [
+        "+1.png",
+        "-2.png",
+        "=cmd|x.png",
+        "@a.png",
+        "[red]:smile:.png",
+        "a\x1b[2J\n.png",
+        "猫.png",
+    ]
+    names.append(os.fsdecode(b"\xe9t\xe9.png"))
+    for name in names:
+        write_image(Path(name))
+    Path("[b]empty.png").touch()
+    result = run("predict . --weights w.safetensors --output out.csv --print-each", 1)
+    cells = [row[0] for row in read_csv(Path("out.csv"))[1:] if not row[0].startswith("data")]
+    assert cells == [f"./{name}" for name in names[:4]] + names[4:]
+    assert all(Path(cell).is_file() for cell in cells)
+    for shown in ("[red]:smile:.png", r"a\x1b[2J\n.png", "猫.png", r"\xe9t\xe9.png"):
+        assert shown in result.stdout
+    assert "skipped [b]empty.png: the file is empty" in result.stderr
+
+
+def test_eval_finishes_the_rest_and_exits_1():
+    write_bad_files(Path("data/[bold]gan/1_fake"))
+    result = run("eval --data-root data --weights w.safetensors", 1)
+    assert re.search(r"\[bold\]gan +4 +4 +4 ", result.stdout)
+    assert "4 file(s) were skipped" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("predict data", "weights/AiDet_FFT_8.pth in the GitHub repository lonely-boat11/S2F-Net"),
+        ("eval --data-root data", "s2fnet train"),
+        ("predict --weights w.safetensors", "name a file or a folder"),
+        ("predict data --weights none.pth", "none.pth: No such file"),
+        ("predict nothing --weights w.safetensors", "nothing: no such file or folder"),
+        ("eval --data-root nothing --weights w.safetensors", "nothing: No such file"),
+        ("predict data --weights w.safetensors --device cuda:99", "cuda:99 is not available"),
+        ("predict data --weights w.safetensors --device tpu", "device must be"),
+        ("predict data --weights w.safetensors --threshold nan", "threshold"),
+        ("predict data --weights w.safetensors --image-size 64", "image_size must be 32"),
+        ("predict data --weights w.safetensors --output w.safetensors", "would overwrite"),
+        (
+            "predict data --weights w.safetensors --output data/[bold]gan/0_real/00.png",
+            "would overwrite",
+        ),
+        ("eval --data-root data --weights w.safetensors --summary data", "it is a folder"),
+        ("eval --data-root data --weights w.safetensors --degrade sharpen", "sharpen"),
+        ("train --resume", "holds no run to resume"),
+        ("train --train-root data --lr 0", "lr must be positive"),
+        ("train --train-root data --groups 5", "groups must divide"),
+        ("plot spectrum --data-root data", "none of the images can be used"),
+        ("plot masks --weights w.safetensors --output a.doc", "'doc' is not supported"),
+    ],
+)
+def test_a_usage_error_names_its_cause_and_exits_2(line, message):
+    assert message in run(line, 2).stderr
+    assert not list(Path().rglob("*.csv"))
+
+
+def test_check_fails_on_a_mismatch(monkeypatch):
+    assert "torch" in run("check --device cpu").stdout
+    wrong = [
+        check.Check("srm", "cpu", 0.5, 1e-5, None),
+        check.Check("smash", "cpu", 0, 0, "[x] broke"),
+    ]
+    monkeypatch.setattr(check, "run_checks", lambda device: wrong)
+    for command in ("check", "demo"):
+        result = run(command, 1)
+        assert result.stdout.count("FAILED") == 2
+        assert "smash: [x] broke" in result.stderr
+
+
+def test_the_demo_learns_its_toy_task(monkeypatch):
+    monkeypatch.setattr(check, "run_checks", lambda device: [])
+    printed = run("demo --image-size 64").stdout
+    assert float(re.search(r"accuracy: ([\d.]+)%.*toy", printed)[1]) >= 90
+    assert Image.open("outputs/demo.png").width > 600
+
+
+def test_the_demo_takes_folders(monkeypatch):
+    monkeypatch.setattr(check, "run_checks", lambda device: [])
+    write_bad_files(write_set(Path("more"), 15, 15) / "0_real")
+    result = run("demo --data more --image-size 16 --output picture.png")
+    assert "toy" not in result.output
+    assert result.stderr.count("skipped") == 4
+    assert Path("picture.png").exists()

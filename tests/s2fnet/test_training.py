@@ -1,0 +1,289 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import pytest
+import torch
+
+from s2fnet import Monitor, PatchCraft, S2FNet, evaluate, load, save, train
+from s2fnet.run_folder import RunFolder
+from s2fnet.settings import Recipe
+from s2fnet.trainer import Trainer
+from s2fnet.training import Stopped
+from tests.s2fnet.pictures import Recorder, read_csv, write_bad_files, write_set
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    write_bad_files(write_set(root / "train", 7, 7) / "1_fake")
+    write_bad_files(write_set(root / "val", 3, 2, seed=1) / "0_real")
+    sizes = {"image_size": 32, "batch_size": 4, "epochs": 2, "lr": 1e-3}
+    return {"train_root": root, "val_root": root, "device": "cpu", "num_workers": 0, **sizes}
+
+
+@pytest.fixture(scope="module")
+def unbroken(settings, tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("run"), **settings)
+    return folder
+
+
+def assert_same_run(first, second):
+    names = sorted(path.name for path in first.glob("model_*"))
+    assert names == sorted(path.name for path in second.glob("model_*"))
+    for name in names:
+        weights = (load(folder / name).state_dict() for folder in (first, second))
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
+    untimed = ([row[:4] + row[5:] for row in read_csv(f / "metrics.csv")] for f in (first, second))
+    assert next(untimed) == next(untimed)
+
+
+class After(Monitor):
+    """Acts once so many batches, of training or validation, are done."""
+
+    def __init__(self, batches, action):
+        self.left, self.action = batches, action
+
+    def advance(self, images, loss=None):
+        self.left -= 1
+        if self.left == 0:
+            self.action()
+
+
+@contextmanager
+def command(settings, folder, *flags, launcher=()):
+    """`s2fnet train` in a process group of its own, with as many threads as this process."""
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    threads = 1 if launcher else torch.get_num_threads()
+    with subprocess.Popen(
+        [
+            sys.executable,
+            *launcher,
+            "-m",
+            "s2fnet",
+            "train",
+            f"--output-dir={folder}",
+            *words,
+            *flags,
+        ],
+        env=os.environ | {"OMP_NUM_THREADS": str(threads)},
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL if process.poll() else signal.SIGTERM)
+
+
+def wait_for_a_step(process, folder):
+    """Returns the state of the first checkpoint that is seen after a step."""
+    while not (state := RunFolder(folder).read_state()) or not state["epoch"]["steps"]:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.01)
+    return state
+
+
+def test_a_run_writes_its_models_and_metrics(settings, unbroken):
+    names = {path.stem for path in unbroken.glob("*.safetensors")}
+    assert names == {"model_epoch_1", "model_epoch_2", "model_latest", "model_best"}
+    header, *rows = read_csv(unbroken / "metrics.csv")
+    rows = [dict(zip(header, map(float, row), strict=True)) for row in rows]
+    counts = ("epoch", "train_images", "train_skipped", "val_images", "val_skipped")
+    assert [[row[name] for name in counts] for row in rows] == [[1, 14, 4, 5, 4], [2, 14, 4, 5, 4]]
+    best = evaluate(load(unbroken / "model_best.safetensors"), settings["val_root"]).mean
+    assert best.ap == pytest.approx(max(row["val_ap"] for row in rows), abs=1e-6)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_training_from_files_learns(settings, tmp_path, device):
+    changes = {
+        "epochs": 8,
+        "image_size": 64,
+        "device": device,
+        "num_workers": 2 * (device == "cuda"),
+    }
+    history = train(tmp_path, monitor=(monitor := Recorder()), **settings | changes)
+    assert history[-1]["train_loss"] < 0.7 * history[0]["train_loss"]
+    assert history[-1]["val_ap"] == 1
+    assert len(monitor.skipped) == 8  # each once, and not once an epoch
+    again = evaluate(load(tmp_path / "model_latest.safetensors"), settings["val_root"])
+    assert again.mean.ap == 1
+
+
+@pytest.mark.parametrize("batches", [1, 4, 5, 8])  # within an epoch, at its end, in validation
+def test_a_stopped_run_resumes_to_the_same_weights(settings, unbroken, tmp_path, batches):
+    stop = threading.Event()
+    with pytest.raises(Stopped):
+        train(tmp_path, stop=stop, monitor=After(batches, stop.set), **settings)
+    train(tmp_path, resume=True, device="cpu", num_workers=batches % 2)
+    assert_same_run(unbroken, tmp_path)
+
+
+@pytest.mark.parametrize("writes", range(1, 9))
+def test_a_crash_between_any_two_files_loses_nothing(
+    settings, unbroken, tmp_path, monkeypatch, writes
+):
+    def crash():
+        raise KeyboardInterrupt
+
+    countdown = After(writes, crash)
+    monkeypatch.setattr(os, "fsync", countdown.advance)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, **settings)
+    train(tmp_path, resume=True, **settings)
+    assert_same_run(unbroken, tmp_path)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_every_process_loses_nothing(settings, tmp_path, number):
+    flags = "--epochs=1000", "--num-workers=1", "--checkpoint-seconds=0"
+    with command(settings, tmp_path / "run", *flags) as process:
+        wait_for_a_step(process, tmp_path / "run")
+        with pytest.raises(FileExistsError, match="another run is training"):
+            train(tmp_path / "run", resume=True)
+        os.killpg(process.pid, number)
+        errors = process.communicate(timeout=60)[1]
+    assert "Traceback" not in errors
+    assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    epochs = len(RunFolder(tmp_path / "run").read_state()["history"]) + 1
+    for name in ("run", "unbroken"):
+        train(tmp_path / name, resume=True, **settings | {"epochs": epochs})
+    assert_same_run(tmp_path / "unbroken", tmp_path / "run")
+
+
+def test_torchrun_counts_each_image_once_and_resumes(settings, tmp_path):
+    """With a batch of two, a bad file leaves a process with nothing to learn from."""
+    settings = settings | {"batch_size": 2}
+    torchrun = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    )
+    with command(
+        settings, tmp_path / "run", "--epochs=1000", "--checkpoint-seconds=0", launcher=torchrun
+    ) as process:
+        wait_for_a_step(process, tmp_path / "run")
+        process.terminate()
+        assert "Stopped after step" in process.communicate(timeout=60)[1]
+    epochs = len(RunFolder(tmp_path / "run").read_state()["history"]) + 1
+    for name in ("run", "unbroken"):
+        with command(
+            settings, tmp_path / name, f"--epochs={epochs}", "--resume", launcher=torchrun
+        ) as process:
+            errors = process.communicate(timeout=120)[1]
+        assert process.returncode == 0, errors
+    assert_same_run(tmp_path / "unbroken", tmp_path / "run")
+    row = RunFolder(tmp_path / "run").read_state()["history"][-1]
+    assert [row[n] for n in ("train_images", "train_skipped", "val_images", "val_skipped")] == [
+        14,
+        4,
+        5,
+        4,
+    ]
+    alone = evaluate(load(tmp_path / "run/model_latest.safetensors"), settings["val_root"]).mean
+    assert (row["val_accuracy"], row["val_ap"]) == (alone.accuracy, alone.ap)
+
+
+def test_a_finished_run_can_be_extended_with_its_data_moved(settings, unbroken, tmp_path):
+    train(tmp_path / "run", **settings | {"epochs": 1})
+    moved = shutil.copytree(settings["train_root"], tmp_path / "moved", symlinks=True)
+    train(tmp_path / "run", resume=True, epochs=2, train_root=moved, device="cpu", variant="paper")
+    assert_same_run(unbroken, tmp_path / "run")
+    (moved / "train/0_real/00.png").unlink()
+    with pytest.raises(ValueError, match="train_root does not hold the images"):
+        train(tmp_path / "run", resume=True, epochs=3)
+
+
+def test_another_run_is_never_overwritten(settings, unbroken, tmp_path):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    with pytest.raises(FileExistsError, match="--resume"):
+        train(folder, **settings)
+    with pytest.raises(ValueError, match=r"cannot resume with lr 0\.5: the run has 0\.001"):
+        train(folder, resume=True, lr=0.5)
+    state = folder / "training_state.pt"
+    torch.save({"format_version": 2}, state)
+    with pytest.raises(ValueError, match="version 2"):
+        train(folder, resume=True)
+    state.write_bytes(state.read_bytes()[:100])
+    with pytest.raises(ValueError, match=r"training_state\.pt: damaged"):
+        train(folder, resume=True)
+    state.unlink()
+    with pytest.raises(FileExistsError, match="another run's files"):
+        train(folder, resume=True, **settings)
+    assert_same_run(unbroken, folder)
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(
+    settings, unbroken, tmp_path, monkeypatch
+):
+    def poison():
+        monkeypatch.setattr(S2FNet, "mean", (np.nan,) * 3)
+        monkeypatch.setattr(S2FNet, "std", (np.nan,) * 3)
+
+    with pytest.raises(FloatingPointError, match="loss is not finite by step 3 of epoch 1"):
+        train(tmp_path, monitor=After(2, poison), checkpoint_seconds=0, **settings)
+    monkeypatch.undo()
+    train(tmp_path, resume=True, device="cpu", num_workers=0)
+    assert_same_run(unbroken, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"variant": "release", "groups": 4, "lfa": "low", "precision": "bf16"},
+        {"patch_power": 1, "region_quantile": 0.25, "precision": "fp16", "weight_decay": 0.1},
+    ],
+)
+def test_ablations_reach_the_checkpoint(settings, tmp_path, changes):
+    train(tmp_path, **settings | changes | {"epochs": 1})
+    model = load(tmp_path / "model_latest.safetensors")
+    found = model.variant, model.groups, model.lfa, model.patches
+    assert found == (
+        ("release", 4, "low", (4, 8, 192))
+        if "lfa" in changes
+        else ("paper", 8, "both", (16, 2, 16))
+    )
+
+
+def test_pretrained_weights_set_the_model_and_are_needed_only_once(settings, tmp_path):
+    save(start := PatchCraft(32), path := tmp_path / "start.pth")
+    settings = settings | {"pretrained": path, "val_root": None, "epochs": 1, "lr": 1e-6}
+    with pytest.raises(ValueError, match="variant must be left out"):
+        train(tmp_path / "run", variant="paper", **settings)
+    train(tmp_path / "run", **settings)
+    path.unlink()
+    assert len(train(tmp_path / "run", resume=True, epochs=2, num_workers=0)) == 2
+    tuned = load(tmp_path / "run/model_latest.safetensors")
+    assert 0 < (tuned.head.weight - start.head.weight).abs().max() < 1e-4
+
+
+def test_data_that_cannot_teach_is_refused(settings, tmp_path):
+    with pytest.raises(ValueError, match="no fake images"):
+        train(tmp_path / "a", **settings | {"train_root": write_set(tmp_path / "reals", 2, 0)})
+    for name in ("0_real", "1_fake"):
+        write_bad_files(tmp_path / "bad" / name)
+    with pytest.raises(ValueError, match="none of the images can be used"):
+        train(tmp_path / "b", **settings | {"train_root": tmp_path / "bad"})
+
+
+def test_a_step_is_adam_on_the_mean_cross_entropy():
+    ours, plain = S2FNet(size=32), S2FNet(size=32)
+    plain.load_state_dict(ours.state_dict())
+    views, labels = torch.randint(256, (3, 2, 3, 32, 32), dtype=torch.uint8), np.array([0, 1, 1])
+    loss = Trainer(ours, Recipe("")).step(views, labels, 3)
+    expected = torch.nn.BCEWithLogitsLoss()(plain(views)[:, 0], torch.tensor(labels).float())
+    expected.backward()
+    torch.optim.Adam(plain.parameters(), 1e-4).step()
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(ours.head.weight, plain.head.weight, rtol=0, atol=1e-7)
