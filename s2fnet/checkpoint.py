@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from s2f_kernels.ops.srm.reference import WEIGHT
 from s2fnet.files import atomic_write
-from s2fnet.layouts import LAYOUTS, PATCHCRAFT, RELEASE, is_standard_bank
+from s2fnet.layouts import LAYOUTS, PATCHCRAFT, PUBLIC_SIZE, RELEASE, is_standard_bank
 from s2fnet.model import Detector, PatchCraft, Patches, S2FNet
 
 FORMAT_VERSION = 1
@@ -124,7 +124,8 @@ def _public_content(model: Detector, state: State) -> dict[str, Any]:
     layout = RELEASE if isinstance(model, S2FNet) else PATCHCRAFT
     renamed = {layout.their_key(key): value for key, value in state.items()}
     content: dict[str, Any] = {layout.entry: {layout.bank_key: WEIGHT, **renamed}}
-    if model.patches != Patches.for_size(256):  # their layout has no place for this
+    implied = Patches.for_size(model.size if layout is RELEASE else PUBLIC_SIZE)
+    if model.patches != implied:  # their layout has no place for this
         content["s2fnet"] = _view_settings(model)
     return content
 
@@ -139,7 +140,7 @@ def _restore_public(stored: State, extra: Settings, fused: bool) -> Detector:
         raise ValueError(f"it lacks {layout.bank_key}")
     if not is_standard_bank(state.pop(layout.bank_key)):
         raise ValueError(f"{layout.bank_key} is not the standard SRM bank that our kernels apply")
-    settings: dict[str, Any] = {"variant": "patchcraft", "size": 256}
+    settings: dict[str, Any] = {"variant": "patchcraft", "size": PUBLIC_SIZE}
     if layout is RELEASE:
         key = layout.their_key("high.mask")
         if key not in state or state[key].ndim != 3:

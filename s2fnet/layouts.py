@@ -10,6 +10,8 @@ from s2f_kernels.ops.srm.reference import WEIGHT
 from s2fnet.fused import POOR, RICH
 from s2fnet.model import Detector, PatchCraft, S2FNet
 
+PUBLIC_SIZE = 256  # of the views, where no mask tells
+
 
 class BranchPaths(NamedTuple):
     view: int
@@ -24,6 +26,9 @@ class Layout(NamedTuple):
     srm: str
     paths: Mapping[str, str]  # a module or parameter of ours -> theirs
     branches: tuple[BranchPaths, BranchPaths]
+    stem_activation: type[nn.Module] = nn.ReLU
+    subtract: bool = False
+    pool_ends_stage: bool = False
 
     @property
     def bank_key(self) -> str:
@@ -40,6 +45,12 @@ class Layout(NamedTuple):
     @property
     def head(self) -> str:
         return self.paths["head"]
+
+    @property
+    def gates(self) -> list[tuple[str, str]]:
+        """Each branch's mask and weights, or nothing."""
+        gates = [branch.gate for branch in self.branches if branch.gate]
+        return [(self.paths[f"{gate}.mask"], self.paths[f"{gate}.weight"]) for gate in gates]
 
     def their_key(self, key: str) -> str:
         for ours, theirs in self.paths.items():
@@ -76,6 +87,9 @@ PATCHCRAFT = Layout(
         "head": "fc2",
     },
     branches=(BranchPaths(POOR, "stem"), BranchPaths(RICH, "stem")),
+    stem_activation=nn.Hardtanh,
+    subtract=True,
+    pool_ends_stage=True,
 )
 LAYOUTS = (RELEASE, PATCHCRAFT)
 

@@ -1,0 +1,1 @@
+"""Swapping the fused kernels into a model that somebody else wrote."""

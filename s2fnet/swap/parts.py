@@ -1,0 +1,48 @@
+"""Somebody's model, read through its layout. Nothing is kept, so every change to it shows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from s2fnet.fused import Branch, Gate, Wiring, fused_features, in_units_of
+from s2fnet.layouts import Layout
+
+
+def find(model: nn.Module, path: str) -> Any:
+    """The module or parameter at a dotted path, or None."""
+    part: Any = model
+    for name in path.split(".") if path else ():
+        part = getattr(part, name, None)
+    return part
+
+
+def stage_layers(model: nn.Module, layout: Layout, path: str) -> list[nn.Module]:
+    """A stage without the pool that may end it."""
+    layers = list(find(model, path))
+    return layers[:-1] if ends_in_pool(layout, path) else layers
+
+
+def ends_in_pool(layout: Layout, path: str) -> bool:
+    return layout.pool_ends_stage and path != layout.stages[-1]
+
+
+def normalisation(layout: Layout, views: Tensor) -> tuple[list[float], list[float]]:
+    """uint8 views get what the authors' loaders do to pixels. Floating ones have had it."""
+    if views.dtype != torch.uint8:
+        return [], []
+    return in_units_of(views, layout.ours.mean), in_units_of(views, layout.ours.std)
+
+
+def wiring_of(model: nn.Module, layout: Layout, views: Tensor) -> Wiring:
+    gates = [Gate(find(model, mask), find(model, w), "release") for mask, w in layout.gates]
+    first, second = (
+        Branch(branch.view, list(find(model, layout.stems[i])), gates[i] if gates else None)
+        for i, branch in enumerate(layout.branches)
+    )
+    stages = [stage_layers(model, layout, path) for path in layout.stages]
+    return Wiring((first, second), stages, *normalisation(layout, views), layout.subtract)
+
+
+def fused_forward(model: nn.Module, layout: Layout, views: Tensor) -> Tensor:
+    return find(model, layout.head)(fused_features(wiring_of(model, layout, views), views))

@@ -1,0 +1,334 @@
+"""What works after `fuse`."""
+
+import contextlib
+import copy
+import io
+import pickle
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from examples.public_models import PatchCraft, Release
+from s2fnet import FuseError, S2FNet, fuse
+from tests.agreement import (
+    assert_gradients_close,
+    assert_same_state,
+    gradients_of,
+    loss_of,
+    random_views,
+    relative_error,
+)
+
+pytestmark = pytest.mark.filterwarnings("error:running the model's own")
+
+
+def release(size=32, groups=8):
+    """With gates out of saturation and uneven masks, so that LFA shows."""
+    model = Release(size, groups)
+    with torch.no_grad():
+        for band in ("high", "low"):
+            getattr(model.freAttent, f"{band}_freq_mask").normal_()
+            getattr(model.freAttent, f"{band}_freq_weights").normal_(0, 3 / size**2)
+    return model
+
+
+@pytest.fixture(scope="module", params=[release, PatchCraft])
+def probed_once(request):
+    torch.manual_seed(0)
+    plain = request.param()
+    return plain, fuse(copy.deepcopy(plain))
+
+
+@pytest.fixture
+def pair(probed_once):
+    return copy.deepcopy(probed_once)
+
+
+def runs_fused(model, views):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(views)
+    return any(event.name == "s2f_kernels::norm_conv" for event in profile.events())
+
+
+def assert_same_step(plain, fused, size=32):
+    views = plain.prepare(random_views(2, size))
+    expected, got = plain(views), fused(views)
+    torch.testing.assert_close(got, expected, rtol=0, atol=1e-4)
+    loss_of(expected).backward()
+    loss_of(got).backward()
+    assert_gradients_close(gradients_of(fused), gradients_of(plain))
+    assert_same_state(fused, plain, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_same_logits_gradients_and_statistics(pair, training):
+    plain, fused = (model.train(training) for model in pair)
+    assert_same_step(plain, fused)
+    assert isinstance(fused, type(plain))
+    assert runs_fused(fused, random_views())
+
+
+def test_uint8_views_and_a_keyword(pair):
+    plain, fused = pair
+    views = random_views()
+    torch.testing.assert_close(fused(x=views), plain(plain.prepare(views)), rtol=0, atol=1e-4)
+    with pytest.raises(ValueError, match=r"views must have shape \[B, 2, 3, H, W\]"):
+        fused(views[:, 0])
+
+
+@settings(max_examples=6)
+@given(size=st.integers(12, 48), groups=st.sampled_from([1, 2, 8, 32]))
+def test_an_unedited_model_of_any_size_is_accepted(size, groups):
+    torch.manual_seed(0)
+    plain = release(size, groups)
+    assert_same_step(plain, fuse(copy.deepcopy(plain)), size)
+
+
+def test_an_earlier_optimiser_trains_the_same_weights():
+    plain = release()
+    fused = copy.deepcopy(plain)
+    optimisers = [torch.optim.SGD(model.parameters(), 1e-4) for model in (plain, fused)]
+    before, views = copy.deepcopy(plain), plain.prepare(random_views(4))
+    assert fuse(fused) is fused
+    for model, optimiser in zip((plain, fused), optimisers, strict=True):
+        for _ in range(2):
+            optimiser.zero_grad()
+            loss_of(model(views)).backward()
+            optimiser.step()
+    moved = [m.rich_fexture[0].weight - before.rich_fexture[0].weight for m in (fused, plain)]
+    assert moved[1].any()
+    assert relative_error(*moved) < 5e-2
+    assert list(fused.state_dict()) == list(plain.state_dict())
+    before.load_state_dict(fused.state_dict())
+
+
+def test_the_model_and_every_generator_are_untouched():
+    def generators():
+        return pickle.dumps(
+            (torch.get_rng_state().numpy(), random.getstate(), np.random.get_state())
+        )
+
+    model, calls = release(), []
+    model.fc.conv_blocks1.eval()
+    model.register_forward_hook(lambda *_: calls.append("model"))
+    model.fc.fc.register_forward_hook(lambda *_: calls.append("head"))
+    model.fc.fc.weight.register_hook(lambda _: calls.append("weight"))
+    before, drawn, parameters = copy.deepcopy(model), generators(), list(model.parameters())
+    fuse(model)
+    assert generators() == drawn
+    assert_same_state(model, before)
+    assert all(
+        a is b and a.grad is None for a, b in zip(parameters, model.parameters(), strict=True)
+    )
+    assert [m.training for m in model.modules()] == [m.training for m in before.modules()]
+    assert not calls
+    model(random_views()).sum().backward()
+    assert calls == ["head", "model", "weight"]
+
+
+def through_torch_save(model):
+    torch.save(model, buffer := io.BytesIO())
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), through_torch_save]
+)
+def test_a_copy_is_fused_and_on_its_own(pair, clone):
+    plain, fused = pair
+    twin = clone(fused)
+    for parameter in fused.parameters():
+        parameter.data.zero_()
+    assert_same_step(plain, twin)
+    assert runs_fused(twin, random_views())
+
+
+def test_a_data_parallel_replica_uses_its_own_tensors(pair):
+    """What nn.parallel.replicate builds, which itself needs GPUs."""
+    plain, fused = pair
+    sources = dict(plain.named_modules())
+    replicas = {name: m._replicate_for_data_parallel() for name, m in fused.named_modules()}
+    for name, replica in replicas.items():
+        for child in replica._modules:
+            replica._modules[child] = replicas[f"{name}.{child}".lstrip(".")]
+        for key, parameter in sources[name]._parameters.items():
+            setattr(replica, key, None if parameter is None else parameter * 1)
+    replicas[""](random_views()).sum().backward()
+    assert all(gradient is not None for gradient in gradients_of(plain).values())
+    assert all(gradient is None for gradient in gradients_of(fused).values())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.double(),
+        lambda model: model.to(memory_format=torch.channels_last),
+        nn.SyncBatchNorm.convert_sync_batchnorm,
+    ],
+)
+def test_conversions_after_fusing(pair, change):
+    plain, fused = (change(model).eval() for model in pair)
+    views = plain.prepare(random_views()).to(next(plain.parameters()).dtype)
+    torch.testing.assert_close(fused(views), plain(views), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("first", [True, False])
+def test_half_precision_before_or_after(dtype, first):
+    plain, views = release().eval(), random_views()
+    fused = copy.deepcopy(plain)
+    fused = fuse(fused.to(dtype)) if first else fuse(fused).to(dtype)
+    logits = fused(plain.prepare(views).to(dtype))
+    assert logits.dtype == dtype
+    torch.testing.assert_close(logits.float(), plain(plain.prepare(views)), rtol=0, atol=1e-2)
+    assert fused.float()(views).dtype == torch.float32
+
+
+@contextlib.contextmanager
+def loose_precision():
+    before = torch.backends.fp32_precision
+    torch.backends.fp32_precision = "bf16"
+    try:
+        yield
+        assert torch.backends.mkldnn.conv.fp32_precision == "bf16"
+    finally:
+        torch.backends.fp32_precision = before
+    assert torch.backends.mkldnn.conv.fp32_precision == before
+
+
+@pytest.mark.parametrize(
+    "context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), loose_precision]
+)
+def test_the_caller_s_mode_does_not_matter(context):
+    with context():
+        assert runs_fused(fuse(release()), random_views())
+
+
+def frozen(model):
+    model.requires_grad_(False).fc.fc.requires_grad_(True)
+
+
+def frozen_statistics(model):
+    model.poor_fexture[1].eval()
+
+
+def other_batch_norms(model):
+    model.rich_fexture[1] = nn.BatchNorm2d(32, eps=1e-2, momentum=None)
+    model.fc.conv_blocks1[1] = nn.BatchNorm2d(32, affine=False, track_running_stats=False)
+
+
+def no_bias(model):
+    model.fc.conv_blocks2[0] = nn.Conv2d(32, 32, 3, padding="same", bias=False)
+
+
+def deeper(model):
+    model.fc.conv_blocks2.extend([nn.Conv2d(32, 32, 3, 1, 1), nn.BatchNorm2d(32), nn.ReLU()])
+
+
+def other_head(model):
+    model.fc.fc = nn.Sequential(nn.Linear(32, 8), nn.GELU(), nn.Linear(8, 3))
+
+
+def shared_stem_conv(model):
+    model.poor_fexture[0] = model.rich_fexture[0]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [frozen, frozen_statistics, other_batch_norms, no_bias, deeper, other_head, shared_stem_conv],
+)
+@pytest.mark.parametrize("first", [True, False])
+def test_edits_that_the_fused_pass_follows(edit, first):
+    plain = release()
+    fused = copy.deepcopy(plain) if first else fuse(copy.deepcopy(plain))
+    for model in (plain, fused):
+        torch.manual_seed(1)
+        edit(model)
+    assert_same_step(plain, fuse(fused) if first else fused)
+
+
+def test_inside_a_wrapper_and_twice():
+    wrapper = nn.ModuleDict({"student": nn.DataParallel(release()), "teacher": release()})
+    wrapper.lock = threading.Lock()
+    kind = type(fuse(wrapper)["teacher"])
+    assert type(fuse(wrapper)["teacher"]) is kind
+    assert runs_fused(wrapper["student"].module.cpu(), random_views())
+    assert runs_fused(wrapper["teacher"], random_views())
+
+
+def test_our_own_models():
+    model = S2FNet(size=16)
+    assert fuse(model) is model
+    with pytest.raises(FuseError, match="fused=True"):
+        fuse(S2FNet(size=16, fused=False))
+
+
+def test_it_compiles_as_one_graph(pair):
+    plain, fused = pair
+    fused.compile(fullgraph=True, backend="eager")
+    assert_same_step(plain, fused)
+
+
+@pytest.mark.parametrize(
+    ("edit", "part"),
+    [
+        (lambda m: m.rich_fexture[2].register_forward_hook(lambda *a: a[2] * 2), "rich_fexture.2"),
+        (lambda m: m.fc.register_forward_hook(lambda *a: a[2] + 1), "fc has a hook"),
+        (lambda m: m.fc.conv_blocks1.__setitem__(2, nn.SiLU()), "fc.conv_blocks1.2"),
+        (lambda m: setattr(m.fc, "pool", nn.MaxPool2d(2)), "fc.pool was replaced"),
+        (lambda m: setattr(m.fc.pool, "padding", 0), "fc.pool.padding was changed"),
+        (lambda m: m.requires_grad_(True), "hpf.hpf.weight is trainable"),
+    ],
+)
+def test_a_later_edit_takes_effect_with_a_warning(edit, part):
+    plain, views = release(), random_views()
+    fused = fuse(copy.deepcopy(plain))
+    edit(plain)
+    edit(fused)
+    with pytest.warns(UserWarning, match=f"own, slower forward: {part}"):
+        torch.testing.assert_close(fused(views), plain(plain.prepare(views)), rtol=0, atol=1e-4)
+    with pytest.raises(FuseError):
+        fuse(fused)
+
+
+def test_it_is_fast_again_once_the_hook_is_gone():
+    model = fuse(release())
+    with (
+        nn.modules.module.register_module_forward_hook(lambda *_: None),
+        pytest.warns(UserWarning, match="a hook on all modules"),
+    ):
+        assert not runs_fused(model, random_views())
+    assert runs_fused(model, random_views())
+
+
+def test_an_option_of_the_model_s_forward_still_works():
+    class Optional(Release):
+        def forward(self, x, probability=False):
+            return super().forward(x).sigmoid() if probability else super().forward(x)
+
+    model, views = fuse(Optional(32)), random_views()
+    with pytest.warns(UserWarning, match="no other argument"):
+        probabilities = model(views, probability=True)
+    torch.testing.assert_close(probabilities, model(views).sigmoid(), rtol=0, atol=1e-4)
+
+
+def test_a_bank_loaded_later_is_not_ignored():
+    model = fuse(release())
+    model.hpf.hpf.weight.data[3, 0, 0, 0] = 0.01
+    with pytest.raises(RuntimeError, match="SRM bank was changed"):
+        model(random_views())
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(pair):
+    plain, fused = (model.cuda().eval() for model in pair)
+    views = random_views()
+    expected = plain(plain.prepare(views).cuda())
+    torch.testing.assert_close(fused(views.cuda()), expected, rtol=0, atol=2e-3)
+    assert runs_fused(fuse(plain), views.cuda())
