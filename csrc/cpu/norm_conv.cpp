@@ -22,6 +22,11 @@ constexpr Index point_pitch(Index channels) { return kBlockTiles * channels + 16
 struct Strip {
   Index image, left, width;
 
+  // What the tile row after `top` will stage for a block.
+  void fetch_below(const Tensor& t, Index top, Index x, Index pixels, Prefetcher& ahead) const {
+    ahead.add(t, {image, 0, top + kTile + 1, left + x, t.size[1], pixels}, kTile);
+  }
+
   // Zeroes a staged row's padding, and has fill(x, pixels, row) stage what lies inside the image.
   template <class Fill>
   void stage(const Tensor& shape, Index y, float* row, Index pitch, Fill fill) const {
@@ -72,9 +77,9 @@ void transform_tiles(const float* const* staged, Index x, Index tiles, Index cha
 
 class Convolution {
  public:
-  // weight(tap, input, output) is asked for every padded channel.
-  template <class Weight>
-  Convolution(Index inputs, Index outputs, Weight weight)
+  // copy_tap(tap, matrix) fills the [inputs][outputs] weights of one of the nine taps.
+  template <class CopyTap>
+  Convolution(Index inputs, Index outputs, CopyTap copy_tap)
       : inputs_(inputs),
         outputs_(outputs),
         plain_(9 * inputs * outputs),
@@ -83,12 +88,7 @@ class Convolution {
         products_(kPoints * point_pitch(outputs)),
         result_(kTile * kBlockWidth * outputs) {
     const Index size = inputs * outputs;
-    for (int tap = 0; tap < 9; ++tap) {
-      for (Index i = 0; i < inputs; ++i) {
-        for (Index o = 0; o < outputs; ++o)
-          plain_[tap * size + i * outputs + o] = weight(tap, i, o);
-      }
-    }
+    for (int tap = 0; tap < 9; ++tap) copy_tap(tap, plain_ + tap * size);
     for (Index n = 0; n < size; n += kLanes) {
       both_axes<winograd::Weights>(
           [&](int i, int j) { return load(plain_ + (i * 3 + j) * size + n); },
@@ -97,11 +97,12 @@ class Convolution {
   }
 
   // Convolves up to kBlockWidth pixels from x, in four rows.
-  void run(const Rows& rows, Index x, Index width) {
+  void run(const Rows& rows, Index x, Index width, Prefetcher& ahead) {
     const Index tiles = ceil_div(width, kTile), inputs = inputs_, outputs = outputs_;
     const Index pitch = point_pitch(outputs);
     transform_tiles<winograd::Input>(rows.data(), x, tiles, inputs, points_);
     for (int point = 0; point < kPoints; ++point) {
+      ahead.step(kPoints);
       gemm<false>(tiles, outputs, inputs, points_ + point * point_pitch(inputs), {inputs, 1},
                   weights_ + point * inputs * outputs, outputs, products_ + point * pitch, outputs);
     }
@@ -157,11 +158,12 @@ class WeightGradient {
         grad_points_(kPoints * point_pitch(outputs)),
         sums_(kPoints * inputs * outputs) {}
 
-  void add(const Rows& activated, const Rows& grads, Index x, Index width) {
+  void add(const Rows& activated, const Rows& grads, Index x, Index width, Prefetcher& ahead) {
     const Index tiles = ceil_div(width, kTile), inputs = inputs_, outputs = outputs_;
     transform_tiles<winograd::Input>(activated.data(), x, tiles, inputs, input_points_);
     transform_tiles<winograd::OutputGradient>(&grads[1], x + 1, tiles, outputs, grad_points_);
     for (int point = 0; point < kPoints; ++point) {
+      ahead.step(kPoints);
       gemm<true>(inputs, outputs, tiles, input_points_ + point * point_pitch(inputs), {1, inputs},
                  grad_points_ + point * point_pitch(outputs), outputs,
                  sums_ + point * inputs * outputs, outputs);
@@ -221,13 +223,17 @@ void norm_conv(const std::vector<Activated>& sources, const Tensor& weight, cons
   const Index inputs = slot * sources.size(), outputs = padded_channels(out);
   prefer_huge_pages(out);
   parallel(tile_rows(out), threads, [&](Index begin, Index end, int part) {
-    Convolution conv(inputs, outputs, [&](int tap, Index i, Index o) {
-      const bool real = i % slot < channels && o < out.size[1];
-      return real ? *weight.at<float>(o, i / slot * channels + i % slot, tap / 3, tap % 3) : 0.0f;
+    Convolution conv(inputs, outputs, [&](int tap, float* matrix) {
+      for (size_t s = 0; s < sources.size(); ++s) {
+        copy_block(weight.at<float>(0, s * channels, tap / 3, tap % 3),
+                   {weight.stride[1], weight.stride[0]}, matrix + s * slot * outputs,
+                   planar(outputs), {channels, out.size[1]});
+      }
     });
     std::vector<Activation> activations(sources.begin(), sources.end());
     RowWindow window(kWindow, row_size(out, inputs));
     ChannelSums sums(outputs);
+    Prefetcher ahead;
     for_each_strip(out, begin, end, [&](const Strip& strip, Index first, Index last) {
       for (Activation& activation : activations) activation.start(strip.image);
       window.forget();
@@ -245,7 +251,9 @@ void norm_conv(const std::vector<Activated>& sources, const Tensor& weight, cons
         const Rows rows = rows_around(window, top, stage);
         for (Index x = 0; x < strip.width; x += kBlockWidth) {
           const Index width = std::min(kBlockWidth, strip.width - x);
-          conv.run(rows, x, width);
+          ahead.clear();
+          for (const Activated& source : sources) strip.fetch_below(source.x, top, x, width, ahead);
+          conv.run(rows, x, width, ahead);
           for (Index i = 0; i < kTile && top + i < last; ++i) {
             if (sum_parts) add_pixel_sums(conv.result(i), width, outputs, sums);
             write(out, {strip.image, 0, top + i, strip.left + x, out.size[1], width},
@@ -269,14 +277,16 @@ void norm_conv_backward(const Activated& input, const Tensor& weight,
   parallel(tile_rows(shape), threads, [&](Index begin, Index end, int part) {
     std::optional<Convolution> transposed;
     if (grad_x) {
-      transposed.emplace(outputs, inputs, [&](int tap, Index o, Index i) {
-        const bool real = i < channels && o < weight.size[0];
-        return real ? *weight.at<float>(o, i, 2 - tap / 3, 2 - tap % 3) : 0.0f;
+      transposed.emplace(outputs, inputs, [&](int tap, float* matrix) {
+        copy_block(weight.at<float>(0, 0, 2 - tap / 3, 2 - tap % 3),
+                   {weight.stride[0], weight.stride[1]}, matrix, planar(inputs),
+                   {weight.size[0], channels});
       });
     }
     std::optional<WeightGradient> grad_weight;
     if (weight_parts) grad_weight.emplace(inputs, outputs, *weight_parts, part);
     Activation activation(input);
+    Prefetcher ahead;
     GradientReader read_gradient(gradient, kStripWidth + 2);
     // An input row holds its activated pixels, then the raw ones that they were made from.
     const Index raw = input.affine ? row_size(shape, inputs) : 0;
@@ -302,9 +312,13 @@ void norm_conv_backward(const Activated& input, const Tensor& weight,
         const Rows grads = rows_around(grad_window, top, stage_gradient);
         for (Index x = 0; x < strip.width; x += kBlockWidth) {
           const Index width = std::min(kBlockWidth, strip.width - x);
-          if (grad_weight) grad_weight->add(activated, grads, x, width);
+          ahead.clear();
+          strip.fetch_below(gradient.grad, top, x, width, ahead);
+          if (gradient.y) strip.fetch_below(*gradient.y, top, x, width, ahead);
+          if (grad_weight) grad_weight->add(activated, grads, x, width, ahead);
           if (!transposed) continue;
-          transposed->run(grads, x, width);
+          strip.fetch_below(input.x, top, x, width, ahead);
+          transposed->run(grads, x, width, ahead);
           for (Index i = 0; i < kTile && top + i < last; ++i) {
             float* row = transposed->result(i);
             activation.backward(activated[i + 1] + raw + (x + 1) * inputs, row, width);

@@ -77,6 +77,26 @@ S2F_INLINE Vec load(const Float16* source) {
 typedef Vec UnalignedVec __attribute__((aligned(4)));
 S2F_INLINE void store(float* target, Vec v) { *reinterpret_cast<UnalignedVec*>(target) = v; }
 
+// A float that is stored past the cache, so its line is not read first. Ends with finish_streams.
+struct Streamed {
+  float value;
+};
+
+S2F_INLINE void store(Streamed* target, Vec v) {
+#if defined(__AVX512F__)
+  if (uintptr_t(target) % sizeof v == 0) return _mm512_stream_ps(&target->value, v);
+#elif defined(__AVX2__)
+  if (uintptr_t(target) % sizeof v == 0) return _mm256_stream_ps(&target->value, v);
+#endif
+  store(&target->value, v);
+}
+
+inline void finish_streams() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 S2F_INLINE void store(BFloat16* target, Vec v) {
   const Words nearest_even = (Words(v) + 0x7fff + (Words(v) >> 16 & 1)) >> 16;
   store_as(target, __builtin_convertvector(v == v ? nearest_even : Words{} + 0x7fc0, HalfWords));

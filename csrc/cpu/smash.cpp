@@ -125,6 +125,13 @@ class ByteScorer {
     const Index used = row - step_ + channels_ / planes_;  // the last pixel's padding may not exist
     const bool dense = x_stride == step_;
     uint8_t* target = pixels_;
+    if (dense && planes_ == 1 && used == kPaperRow) {  // unrolled
+      const uint8_t* source = patch.at<uint8_t>();
+      for (Index y = 0; y < side; ++y) {
+        std::memcpy(target + y * row, source + y * y_stride, kPaperRow);
+      }
+      return;
+    }
     for (Index c = 0; c < planes_; ++c) {
       const uint8_t* source = patch.at<uint8_t>(0, c);
       for (Index y = 0; y < side; ++y, source += y_stride, target += row) {
@@ -137,6 +144,7 @@ class ByteScorer {
     }
   }
 
+  static constexpr Index kPaperRow = 32 * 3;
   Index channels_, side_, capacity_, interleaving_ = -1, step_ = 0, planes_ = 0, row_ = 0;
   Buffer<uint8_t> pixels_, has_right_, has_below_;
 };

@@ -1,5 +1,7 @@
 // The 30 SRM residuals. A thread owns a band of rows of one plane. It loads the 25 neighbours of a
 // vector of pixels once; the bank is a compile-time constant, so only non-zero taps cost anything.
+#include <array>
+
 #include "kernels.h"
 #include "srm_bank.h"
 #include "stencil.h"
@@ -8,12 +10,14 @@ namespace {
 
 constexpr int kFilters = std::size(kBank), kTaps = 25, kCentre = 12;
 
-// What a filter makes of a constant image: zero, but for the rounding of its taps.
-constexpr float flat_response(int k) {
-  double sum = 0;
-  for (float tap : kBank[k]) sum += tap;
-  return sum;
-}
+// What each filter makes of a constant image: zero, but for the rounding of its taps.
+constexpr auto kFlatResponse = [] {
+  std::array<double, kFilters> sums = {};
+  for (int k = 0; k < kFilters; ++k) {
+    for (float tap : kBank[k]) sums[k] += tap;
+  }
+  return sums;
+}();
 
 // Filters multiply differences from the centre, so that smooth regions lose no digits.
 S2F_INLINE void filter_vector(const float* const* rows, Index x, float* out, Index pitch) {
@@ -28,7 +32,7 @@ S2F_INLINE void filter_vector(const float* const* rows, Index x, float* out, Ind
   const Vec poison = (sums[0] + sums[1] + sums[2] + sums[3] + sums[4]) * 0.0f;
   S2F_UNROLL
   for (int k = 0; k < kFilters; ++k) {
-    Vec sum = flat_response(k) == 0 ? poison : poison + flat_response(k) * centre;
+    Vec sum = kFlatResponse[k] == 0 ? poison : poison + float(kFlatResponse[k]) * centre;
     S2F_UNROLL
     for (int t = 0; t < kTaps; ++t) {
       if (t != kCentre && kBank[k][t] != 0) sum += kBank[k][t] * differences[t];

@@ -168,6 +168,7 @@ void srm_conv_grad_taps(const Tensor& x, const Floats& mean, const Floats& std,
     GradientReader read_gradient(gradient, width);
     PaddedTaps sums(x.size[1] * kTaps, outputs);
     Buffer<> grads(width * sums.pitch);
+    Prefetcher ahead;
     Index pending = 0;
     const auto flush = [&] {
       for (int i = 0; i < 9; ++i) {
@@ -184,7 +185,11 @@ void srm_conv_grad_taps(const Tensor& x, const Floats& mean, const Floats& std,
       for (Index y = first; y < last; ++y) {
         differences.move_to(y);
         read_gradient(image, y, 0, width, grads);
+        ahead.clear();
+        ahead.add(gradient.grad, {image, 0, y + 1, 0, outputs, width}, 1);
+        if (gradient.y) ahead.add(*gradient.y, {image, 0, y + 1, 0, outputs, width}, 1);
         for (Index run = 0; run < width; run += kRun) {
+          ahead.step(ceil_div(width, kRun));
           differences.lay_out(run);
           const auto add_pixels = [&](Index from, Index to) {
             from = std::max(from, run), to = std::min(to, run + kRun);

@@ -124,9 +124,17 @@ inline void read(const Tensor& t, const Span& s, float* buffer, Block layout) {
   });
 }
 
+// Whether an output is too large to stay in cache, and is written in whole cache lines.
+inline bool is_streamed(const Tensor& t, Block layout) {
+  const bool by_row = t.stride[3] == 1, transposing = by_row != (layout.inner == 1);
+  const bool whole_lines = t.size[by_row ? 3 : 1] % 16 == 0 && (kLanes == 16 || !transposing);
+  return t.dtype == Dtype::float32 && whole_lines && t.size[0] * t.stride[0] >= 2 << 20;
+}
+
 inline void write(const Tensor& t, const Span& s, const float* buffer, Block layout) {
-  t.visit_floating([&](auto* data) {
+  const auto copy = [&](auto* data) {
     copy_block(buffer, layout, data + t.offset(s.b, s.c, s.y, s.x), {t.stride[1], t.stride[3]},
                {s.channels, s.width});
-  });
+  };
+  is_streamed(t, layout) ? copy(t.at<Streamed>()) : t.visit_floating(copy);
 }

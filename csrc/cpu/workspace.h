@@ -23,6 +23,7 @@ void parallel(Index count, int parts, Body body) {
     const Index begin = count * part / parts, end = count * (part + 1) / parts;
     try {
       if (begin < end) body(begin, end, part);
+      finish_streams();
     } catch (...) {
 #pragma omp critical
       failure = std::current_exception();
@@ -67,6 +68,46 @@ class Buffer {
  private:
   Index bytes_;
   std::unique_ptr<T, void (*)(void*)> data_;
+};
+
+// Fetches what a kernel will read next, a few lines at a time while it multiplies.
+class Prefetcher {
+ public:
+  void clear() { runs_.clear(), lines_ = 0; }
+
+  // Rows y to y + rows of the span, as far as the image has them.
+  void add(const Tensor& t, Span s, Index rows) {
+    const bool by_row = t.stride[3] == 1;
+    if (!by_row && (t.stride[1] != 1 || t.stride[3] != s.channels)) return;
+    t.visit([&](auto* data) {
+      const Index lines = ceil_div(s.width * t.stride[3] * sizeof *data, kLine);
+      for (Index y = std::min(s.y + rows, t.size[2]) - 1; y >= s.y; --y) {
+        for (Index c = 0; c < (by_row ? s.channels : 1); ++c, lines_ += lines) {
+          runs_.push_back({reinterpret_cast<char*>(data + t.offset(s.b, s.c + c, y, s.x)), lines});
+        }
+      }
+    });
+  }
+
+  // One of `steps` calls that fetch all of it.
+  S2F_INLINE void step(Index steps) {
+    for (Index left = ceil_div(lines_, steps); left > 0 && !runs_.empty();) {
+      Run& run = runs_.back();
+      const Index lines = std::min(left, run.lines);
+      for (Index i = 0; i < lines; ++i) __builtin_prefetch(run.next + i * kLine, 0, 2);
+      run.next += lines * kLine, left -= lines;
+      if (!(run.lines -= lines)) runs_.pop_back();
+    }
+  }
+
+ private:
+  static constexpr Index kLine = 64;
+  struct Run {
+    const char* next;
+    Index lines;
+  };
+  std::vector<Run> runs_;
+  Index lines_ = 0;
 };
 
 // The rows that a filter sliding down an image needs, each staged once.

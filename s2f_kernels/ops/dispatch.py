@@ -57,7 +57,7 @@ def result_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if under_autocast(x) else x.dtype
 
 
-def operator(fake: Callable[..., Any]) -> Callable[[Function], Function]:
+def operator(fake: Callable[..., Any], suffix: str = "") -> Callable[[Function], Function]:
     """Registers a function as torch.ops.s2f_kernels.<its name>, and returns that operator.
 
     torch.library.custom_op would do, but its first call imports the compiler, in every
@@ -65,7 +65,7 @@ def operator(fake: Callable[..., Any]) -> Callable[[Function], Function]:
     """
 
     def register(function: Function) -> Function:
-        name = function.__name__.lstrip("_")
+        name = function.__name__.lstrip("_") + suffix
         untraced = functools.cache(lambda: torch.compiler.disable(function))
 
         def run(*args: Any) -> Any:

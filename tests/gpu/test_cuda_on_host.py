@@ -37,6 +37,12 @@ def test_no_race_when_only_the_mask_needs_a_gradient():
         assert max(errors(CASE, [x.detach(), affine.detach(), mask])) <= 1e-5
 
 
+def test_no_race_without_an_activation():
+    case = next(case for case in CASES if case.name == "spectral_energy")
+    with emulated_gpu(processors=1, sanitizer="thread"):
+        assert max(errors(case, case.inputs(torch.float32, "cpu", Size(2, 2, 64, 64)))) <= 1e-5
+
+
 def replacing(old, new):
     def edit(code):
         assert old in code

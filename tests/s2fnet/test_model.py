@@ -184,6 +184,7 @@ def test_half_precision(device, dtype):
         assert (
             relative_error(fused.to(device).features(x.to(device)), reference.features(x)) <= 1e-2
         )
+    reference.to(dtype).double()  # the same rounded weights
     assert relative_error(fused.to(dtype).features(x.to(device)), reference.features(x)) <= 2e-2
 
 

@@ -31,7 +31,8 @@ def smash(
     batches = as_batches(images, origins, patch, grid)
     if not has_kernel(batches[0]):
         return stock.smash(batches, origins, patch, grid, rich_descending)
-    return _smash(batches, origins, patch, grid, rich_descending)[0]
+    op = _smash_uint8 if batches[0].dtype == torch.uint8 else _smash_floating
+    return op(batches, origins, patch, grid, rich_descending)[0]
 
 
 def _empty_scores(batches: list[Tensor], origins: Tensor, patch: int) -> Tensor:
@@ -54,7 +55,6 @@ def _empty_views(
     return views, first.new_empty((total, 2 * grid * grid), dtype=torch.int64)
 
 
-@operator(fake=_empty_views)
 def _smash(
     batches: list[Tensor], origins: Tensor, patch: int, grid: int, rich_descending: bool
 ) -> tuple[Tensor, Tensor]:
@@ -92,4 +92,7 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
     return grads, None, None, None, None
 
 
-differentiate(_smash, _backward, _save)
+# Autograd's Python layer would add a fifth to the time, and uint8 has no gradient.
+_smash_uint8 = operator(fake=_empty_views, suffix="_uint8")(_smash)
+_smash_floating = operator(fake=_empty_views)(_smash)
+differentiate(_smash_floating, _backward, _save)

@@ -31,35 +31,38 @@ def _taps_inside(single: bool) -> Tensor:
 
 
 @functools.cache
-def _host_matrix(one_row: bool, one_column: bool, centred: bool, pinned: bool) -> Tensor:
-    inside = _taps_inside(one_row), _taps_inside(one_column)
-    taps = torch.einsum("ri,sj,kijyx->kijrsyx", *inside, shifted_bank().double()).flatten(-2)
+def _host_factors(one_row: bool, one_column: bool, centred: bool, pinned: bool) -> list[Tensor]:
+    bank = shifted_bank().double().reshape(FILTERS, 9, TAPS).permute(1, 2, 0)
     if centred:
-        taps[..., CENTRE] = taps.sum(-1)
-    matrix = taps.reshape(FILTERS * 9, 9 * TAPS).float()
-    return matrix.pin_memory() if pinned else matrix
+        bank[:, CENTRE] = bank.sum(1)
+    inside = torch.kron(_taps_inside(one_row), _taps_inside(one_column))[None]
+    factors = [factor.float().contiguous() for factor in (bank, inside)]
+    return [factor.pin_memory() for factor in factors] if pinned else factors
 
 
-def _matrix(image: Tensor, centred: bool) -> Tensor:
+def _factors(image: Tensor, centred: bool) -> list[Tensor]:
+    """[9,49,30], the filters as each conv tap sees them, and [1,9,9], the taps of each class."""
     # Copied on every call: a tensor kept on the GPU could land in a CUDA graph's private pool.
-    matrix = _host_matrix(image.shape[2] == 1, image.shape[3] == 1, centred, image.is_cuda)
-    return matrix.to(image.device, non_blocking=True)
+    factors = _host_factors(image.shape[2] == 1, image.shape[3] == 1, centred, image.is_cuda)
+    return [factor.to(image.device, non_blocking=True) for factor in factors]
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     # Autocast leaves a call with `out` in float32.
-    return torch.mm(a, b, out=b.new_empty(a.shape[0], b.shape[1]))
+    return torch.bmm(a, b.float(), out=a.new_empty(*a.shape[:2], b.shape[2]))
 
 
 def fold(weight: Tensor, image: Tensor, centred: bool) -> Tensor:
     """float32 taps for a [O,30·C,3,3] weight and images of this shape."""
-    taps = _product(weight.reshape(-1, FILTERS * 9).float(), _matrix(image, centred))
-    taps = taps.view(weight.shape[0], -1, 3, 3, TAPS).permute(2, 3, 1, 4, 0)
-    return taps.contiguous().flatten(2, 3)
+    (bank, inside), outputs = _factors(image, centred), weight.shape[0]
+    by_tap = weight.reshape(outputs, -1, FILTERS, 9).permute(3, 2, 1, 0).reshape(9, FILTERS, -1)
+    taps = _product(inside, _product(bank, by_tap.contiguous()).view(1, 9, -1))
+    return taps.view(3, 3, TAPS, -1, outputs).transpose(2, 3).contiguous().flatten(2, 3)
 
 
 def unfold(grad_taps: Tensor, image: Tensor) -> Tensor:
     """The weight's gradient, from that of the centred taps."""
-    by_weight = grad_taps.unflatten(2, (-1, TAPS)).permute(4, 2, 0, 1, 3).reshape(-1, 9 * TAPS)
-    grad = _product(by_weight.float(), _matrix(image, centred=True).t())
-    return grad.view(grad_taps.shape[3], -1, 3, 3)
+    (bank, inside), outputs = _factors(image, centred=True), grad_taps.shape[3]
+    by_class = grad_taps.unflatten(2, (-1, TAPS)).transpose(2, 3).reshape(1, 9, -1)
+    grad = _product(bank.mT, _product(inside.mT, by_class).view(9, TAPS, -1))
+    return grad.view(9, FILTERS, -1, outputs).permute(3, 2, 1, 0).reshape(outputs, -1, 3, 3)
