@@ -114,7 +114,7 @@ def _as_floating(model: nn.Module, layout: Layout, value: Any) -> Any:
     return normalise(value, *normalisation(layout, value), dtype)
 
 
-def _own_class(model: nn.Module) -> type[nn.Module]:
+def _own_class(model: nn.Module) -> Any:
     return model._s2f_own_class if isinstance(model, _Fused) else type(model)
 
 
@@ -125,6 +125,6 @@ def _fused_class(own: type[nn.Module], layout_name: str) -> type[_Fused]:
     return type(f"Fused{own.__name__}", (_Fused, own), members)
 
 
-def _new_fused(own: type[nn.Module], layout_name: str) -> _Fused:
+def _new_fused(own: Any, layout_name: str) -> _Fused:
     """Pickles of fused models name this function: it must stay here."""
     return object.__new__(_fused_class(own, layout_name))

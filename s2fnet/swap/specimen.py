@@ -51,7 +51,7 @@ def _substitutes(model: nn.Module) -> dict[int, Any]:
 def _scramble(layer: Any) -> None:
     """Keeps each conv's output near unit variance, with activations well past common clamps."""
     if type(layer) is nn.SyncBatchNorm:
-        layer.__class__ = nn.BatchNorm2d
+        layer.__class__ = nn.BatchNorm2d  # type: ignore[assignment]
     if isinstance(layer, nn.Conv2d):
         layer.weight.normal_(0, (2 * layer.weight[0].numel()) ** -0.5)
     ranges = {"bias": (-0.5, 0.5)}
