@@ -27,6 +27,7 @@ from s2fnet import Monitor, S2FNet, evaluate, predict_files, train
 from s2fnet.cli.terminal import out, table
 from s2fnet.devices import float32_mode, pick_device
 from s2fnet.folders import find_images
+from s2fnet.memory import keep_freed_memory
 from s2fnet.settings import Recipe
 from s2fnet.trainer import Trainer
 
@@ -156,6 +157,7 @@ class FirstStep(Monitor):
 
 def probe(job, root):
     """Runs in a fresh process, with a small model so that the cost per file shows."""
+    keep_freed_memory()
     began = time.perf_counter()
     if job == "train":
         with contextlib.suppress(KeyboardInterrupt):
@@ -197,6 +199,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--device")
     arguments = parser.parse_args()
+    keep_freed_memory()  # as the commands do, and for the baselines too
     device = pick_device(arguments.device)
     shown = table(f"on {device}, {joblib.cpu_count()} cores", "target", "measured", "", names=4)
     with tempfile.TemporaryDirectory() as scratch:

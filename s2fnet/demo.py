@@ -69,7 +69,7 @@ def run_demo(
         save_figure(plot_patches(example, trainer.model.transform(SEED)), picture)
         reference = Trainer(S2FNet(size=size, fused=False).to(device), recipe)
         views, labels = max(batches, key=lambda batch: len(batch[1]))
-        seconds = _time_steps([trainer, reference], views, labels, monitor)
+        seconds = [_time_step(timed, views, labels, monitor) for timed in (trainer, reference)]
     return Demo(measure(held_out.labels, logits), len(labels), *seconds)
 
 
@@ -130,16 +130,15 @@ def _train(trainer: Trainer, images: Labelled, monitor: Monitor) -> Batches:
     raise ValueError(f"{trainer.recipe.train_root}: none of the images can be used")
 
 
-def _time_steps(
-    trainers: list[Trainer], views: Tensor, labels: np.ndarray, monitor: Monitor
-) -> list[float]:
-    """Each one's median over three steps, taken in turns, after one to warm up."""
-    times: list[list[float]] = [[] for _ in trainers]
-    monitor.begin("Timing against the reference", 4 * len(trainers) * len(labels))
+def _time_step(trainer: Trainer, views: Tensor, labels: np.ndarray, monitor: Monitor) -> float:
+    """The median seconds of three steps, after one to warm up."""
+    seconds = []
+    monitor.begin(
+        f"Timing the {'fused' if trainer.model.fused else 'reference'} model", 4 * len(labels)
+    )
     for _ in range(4):
-        for trainer, seconds in zip(trainers, times, strict=True):
-            began = time.perf_counter()
-            trainer.step(views, labels, len(labels)).item()  # waits for a GPU
-            seconds.append(time.perf_counter() - began)
-            monitor.advance(len(labels))
-    return [statistics.median(seconds[1:]) for seconds in times]
+        began = time.perf_counter()
+        trainer.step(views, labels, len(labels)).item()  # waits for a GPU
+        seconds.append(time.perf_counter() - began)
+        monitor.advance(len(labels))
+    return statistics.median(seconds[1:])

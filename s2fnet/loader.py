@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from s2fnet.folders import Paths
 from s2fnet.images import ImageError, decode
+from s2fnet.memory import return_freed_memory
 from s2fnet.monitor import Monitor
 from s2fnet.settings import require
 
@@ -93,6 +94,7 @@ class Batches(Dataset[Batch]):
             workers = max(joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
         require(workers >= 0, "num_workers", "0 or more", workers)
         numbers = range(start, len(self))
+        return_freed_memory()
         yield from DataLoader(
             self,
             batch_size=None,
@@ -117,7 +119,7 @@ def _unchanged(batch: Any) -> Any:
 
 def _yield_to_the_model(worker: int) -> None:
     """The model's threads wait for each other, so a worker that displaces one stalls them all."""
-    os.nice(10)
+    os.nice(19)
     _obey_only_the_parent(worker)
 
 

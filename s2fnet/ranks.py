@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from s2fnet.monitor import Monitor
 
 Result = TypeVar("Result")
 
@@ -90,3 +92,33 @@ def join_ranks(device: torch.device) -> Iterator[Ranks]:
         yield Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
     finally:
         dist.destroy_process_group()
+
+
+@dataclass
+class RankMonitor(Monitor):
+    """Names each bad file once, from whichever process meets it. The rest comes from the leader."""
+
+    inner: Monitor
+    ranks: Ranks
+    named: set[str] = field(default_factory=set)
+
+    def begin(self, task: str, total: int, done: int = 0) -> None:
+        if self.ranks.leads:
+            self.inner.begin(task, total, done)
+
+    def advance(self, images: int, loss: float | None = None) -> None:
+        if self.ranks.leads:
+            self.inner.advance(images, loss)
+
+    def note(self, message: str) -> None:
+        if self.ranks.leads:
+            self.inner.note(message)
+
+    def warn(self, message: str) -> None:
+        if self.ranks.leads:
+            self.inner.warn(message)
+
+    def skip(self, path: str, cause: str) -> None:
+        if path not in self.named:
+            self.named.add(path)
+            self.inner.skip(path, cause)

@@ -5,21 +5,19 @@ import os
 import threading
 import time
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from s2fnet.checkpoint import load
+from s2fnet.architecture import describe, empty_model, new_model, patch_flags
 from s2fnet.devices import pick_device
 from s2fnet.folders import Labelled, PathLike, find_labelled, require_both_classes
 from s2fnet.metrics import measure
-from s2fnet.model import Detector, PatchCraft, Patches, S2FNet
 from s2fnet.monitor import LOG, Monitor
-from s2fnet.patches import set_patches
-from s2fnet.ranks import Ranks, join_ranks
+from s2fnet.ranks import RankMonitor, join_ranks
 from s2fnet.run_folder import Row, RunFolder
 from s2fnet.scoring import Scoring, score
 from s2fnet.settings import CHECKPOINT_SECONDS, Recipe, require
@@ -61,7 +59,7 @@ def train(
         recipe = _recipe(settings, state, folder)
         need = f"at least the number of processes, {ranks.size}"
         require(recipe.batch_size >= ranks.size, "batch_size", need, recipe.batch_size)
-        model = _new_model(recipe) if state is None else _empty_model(state["architecture"])
+        model = new_model(recipe) if state is None else empty_model(state["architecture"])
         trainer = Trainer(model.to(device), recipe, ranks)
         stop = stop or threading.Event()
         run = _Run(trainer, folder, monitor, stop, num_workers, checkpoint_seconds)
@@ -82,49 +80,11 @@ def _recipe(settings: dict[str, Any], state: dict[str, Any] | None, folder: RunF
         return Recipe(**settings)
     saved = Recipe(**state["recipe"])
     recipe = replace(saved, **settings)
-    actual = asdict(saved) | state["architecture"] | _patch_flags(state["architecture"])
+    actual = asdict(saved) | state["architecture"] | patch_flags(state["architecture"])
     for name, value in settings.items():
         if name not in _MAY_CHANGE and value not in (getattr(saved, name), actual[name]):
             raise ValueError(f"cannot resume with {name} {value}: the run has {actual[name]}")
     return recipe
-
-
-def _patch_flags(architecture: dict[str, Any]) -> dict[str, Any]:
-    patch, grid, count = architecture["patches"]
-    quantile = grid**2 / count
-    return {"image_size": patch * grid, "patch_power": math.log2(grid), "region_quantile": quantile}
-
-
-def _architecture(model: Detector) -> dict[str, Any]:
-    options = {name: getattr(model, name, None) for name in ("variant", "groups", "lfa")}
-    return {**options, "patches": list(model.patches)}
-
-
-def _empty_model(architecture: dict[str, Any]) -> Detector:
-    options = dict(architecture)
-    patches = Patches(*options.pop("patches"))
-    size = patches.patch * patches.grid
-    model = S2FNet(size=size, **options) if options["variant"] else PatchCraft(size)
-    model.patches = patches
-    return model
-
-
-def _new_model(recipe: Recipe) -> Detector:
-    options = {"variant": recipe.variant, "groups": recipe.groups, "lfa": recipe.lfa}
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    if recipe.pretrained:
-        model = load(recipe.pretrained)
-        for name, value in given.items():
-            held = getattr(model, name, None)
-            require(value == held, name, f"left out, since {recipe.pretrained} has {held}", value)
-    else:
-        if recipe.image_size is not None:
-            given["size"] = recipe.image_size
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(recipe.seed)
-            model = S2FNet(**given)
-    set_patches(model, recipe.image_size, recipe.patch_power, recipe.region_quantile)
-    return model
 
 
 @dataclass
@@ -136,36 +96,6 @@ class _Epoch:
     skipped: int = 0
     loss_sum: float = 0.0
     seconds: float = 0.0
-
-
-@dataclass
-class _RankMonitor(Monitor):
-    """Names each bad file once, from whichever process meets it. The rest comes from the leader."""
-
-    inner: Monitor
-    ranks: Ranks
-    named: set[str] = field(default_factory=set)
-
-    def begin(self, task: str, total: int, done: int = 0) -> None:
-        if self.ranks.leads:
-            self.inner.begin(task, total, done)
-
-    def advance(self, images: int, loss: float | None = None) -> None:
-        if self.ranks.leads:
-            self.inner.advance(images, loss)
-
-    def note(self, message: str) -> None:
-        if self.ranks.leads:
-            self.inner.note(message)
-
-    def warn(self, message: str) -> None:
-        if self.ranks.leads:
-            self.inner.warn(message)
-
-    def skip(self, path: str, cause: str) -> None:
-        if path not in self.named:
-            self.named.add(path)
-            self.inner.skip(path, cause)
 
 
 class _Run:
@@ -180,7 +110,7 @@ class _Run:
     ) -> None:
         self.trainer, self.folder, self.stop, self.workers = trainer, folder, stop, workers
         self.model, self.recipe, self.ranks = trainer.model, trainer.recipe, trainer.ranks
-        self.monitor = _RankMonitor(monitor, self.ranks)
+        self.monitor = RankMonitor(monitor, self.ranks)
         self.checkpoint_seconds, self.saved_at = checkpoint_seconds, time.monotonic()
         self.history: list[Row] = []
         self.epoch = _Epoch()
@@ -277,7 +207,7 @@ class _Run:
 
         self.ranks.leader(write)
         self._checkpoint()
-        self.monitor.note(_describe(row) + ", the best so far" * is_best)
+        self.monitor.note(_summarise(row) + ", the best so far" * is_best)
 
     def _validate(self, images: Labelled) -> Row:
         logits = np.full(len(images.paths), np.nan)
@@ -324,7 +254,7 @@ class _Run:
         self._agree_on_weights()
         state = {
             "recipe": asdict(self.recipe),
-            "architecture": _architecture(self.model),
+            "architecture": describe(self.model),
             "data": self.data,
             "history": self.history,
             "epoch": asdict(self.epoch),
@@ -351,7 +281,7 @@ def _merit(row: Row) -> tuple[float, float]:
     return row["val_ap"] or 0.0, -(row["val_loss"] or 0.0)
 
 
-def _describe(row: Row) -> str:
+def _summarise(row: Row) -> str:
     parts = [f"loss {row['train_loss']:.4f}", f"{row['images_per_second']:,.0f} images/s"]
     if row.get("val_ap") is not None:
         parts.append(f"validation accuracy {row['val_accuracy']:.4f}, AP {row['val_ap']:.4f}")

@@ -2,10 +2,12 @@
 
 import io
 import sys
+import warnings
 
 import typer
 
 from s2fnet.cli import check, plot, score, train
+from s2fnet.memory import keep_freed_memory
 
 app = typer.Typer(
     help="Detect AI-generated images with S²F-Net on fused kernels.",
@@ -26,4 +28,6 @@ app.command()(check.demo)
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale lacks
+    warnings.filterwarnings("ignore", module="PIL")  # they name no file; our messages do
+    keep_freed_memory()
     app(prog_name="s2fnet")

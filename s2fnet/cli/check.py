@@ -48,7 +48,7 @@ def demo(
     output: Annotated[Path, Option(help="Picture of an image and its mosaics.")] = Path(
         "outputs/demo.png"
     ),
-    image_size: Annotated[int, Option(help="Side of the two views.", min=16)] = 256,
+    image_size: Annotated[int, Option(help="Side of the two views.", min=16, max=256)] = 256,
     device: options.Device = None,
 ) -> None:
     """Check the kernels, train for half a minute, and time a step against the reference model."""

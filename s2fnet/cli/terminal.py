@@ -76,7 +76,8 @@ class Terminal(Monitor):
             self._loss = f", loss {loss:.4f}"
         if time.monotonic() - self._shown < (_REDRAW_SECONDS if err.is_terminal else _LOG_SECONDS):
             return
-        self._shown, status = time.monotonic(), f"{task.speed or 0:,.0f} images/s{self._loss}"
+        status = f"{task.speed:,.0f} images/s{self._loss}" if task.speed else ""
+        self._shown = time.monotonic()
         self._bar.update(task.id, status=status, refresh=True)
         if not err.is_terminal:
             say(f"{task.description}: {task.completed:,.0f}/{task.total:,.0f}, {status}")
