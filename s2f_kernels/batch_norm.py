@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-
 Norm = nn.BatchNorm2d | nn.SyncBatchNorm
 
 
@@ -55,25 +54,26 @@ def _batch_statistics(norm: Norm, y: Tensor, sums: Tensor, bias: Tensor | None) 
     if norm.training and norm.track_running_stats:
         with torch.no_grad():
             assert norm.num_batches_tracked is not None
-            norm.num_batches_tracked.add_(1)
+            batches = norm.num_batches_tracked.add_(1)
             if shared or pixels:
                 unbiased = variance * (count / (count - 1))
-                _track(norm, mean if bias is None else mean + bias, unbiased)
+                _track(norm, mean if bias is None else mean + bias, unbiased, batches)
     return torch.stack([mean, variance])
 
 
-def _track(norm: Norm, mean: Tensor, variance: Tensor) -> None:
+def _track(norm: Norm, mean: Tensor, variance: Tensor, batches: Tensor) -> None:
     for running, value in ((norm.running_mean, mean), (norm.running_var, variance)):
         assert running is not None
         if norm.momentum is None:
-            running.add_((value - running) / norm.num_batches_tracked)
+            running.add_((value - running) / batches)
         else:
             running.lerp_(value.to(running.dtype), norm.momentum)
 
 
 def _is_shared(norm: Norm) -> bool:
-    synchronised = isinstance(norm, nn.SyncBatchNorm) and norm.training and dist.is_initialized()
-    return synchronised and dist.get_world_size(norm.process_group) > 1
+    if not isinstance(norm, nn.SyncBatchNorm) or not norm.training or not dist.is_initialized():
+        return False
+    return dist.get_world_size(norm.process_group) > 1
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Each operator beside its reference, with inputs for it. `s2fnet check` and the tests run these."""
+"""Each operator beside its reference, with inputs. `s2fnet check` and the tests run these."""
 
 import math
 from collections.abc import Callable, Sequence

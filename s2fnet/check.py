@@ -1,6 +1,7 @@
 """Runs every operator against its reference on one device, and lists versions for a bug report."""
 
 import platform
+from contextlib import suppress
 from importlib import metadata
 from typing import NamedTuple
 
@@ -30,7 +31,8 @@ class Check(NamedTuple):
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "platform": platform.platform()}
     for package in _PACKAGES:
-        found |= {package: d.version for d in metadata.distributions(name=package)}
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
     found["cpu"] = f"{native.level()}, {torch.get_num_threads()} threads"
     if torch.cuda.is_available():
         found["cuda"] = f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"

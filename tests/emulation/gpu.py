@@ -1,4 +1,4 @@
-"""Sends CPU tensors through the GPU launchers: Triton's interpreter, and CUDA built for the host."""
+"""Sends CPU tensors through the GPU launchers: Triton's interpreter, and CUDA on the host."""
 
 import importlib
 import sys
@@ -42,6 +42,19 @@ def _mend_bfloat16(patch):
     )
 
 
+def _mend_loops(patch):
+    """Triton 3.6 takes int() of a one-element array for a loop's bound, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    prepare = interpreter._patch_lang_tensor
+
+    def prepare_with_index(tensor, scope):
+        prepare(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    patch.setattr(interpreter, "_patch_lang_tensor", prepare_with_index)
+
+
 @contextmanager
 def emulated_gpu(**card):
     """Yields the stand-in for CuPy. `card` holds its settings."""
@@ -69,6 +82,7 @@ def emulated_gpu(**card):
         patch.setattr(spectral_energy, "_find_cupy", lambda: True)
         patch.setattr(dispatch, "_family_of", lambda device: "gpu")
         _mend_bfloat16(patch)
+        _mend_loops(patch)
         launcher._kernel.cache_clear()
         launcher._limits.cache_clear()
         yield cupy

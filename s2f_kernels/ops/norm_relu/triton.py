@@ -1,7 +1,7 @@
 """BatchNorm's affine map, the activation and the pool on the GPU.
 
-A program owns a tile of a few rows, 64 pixels and 32 channels. Every tensor is read or written once,
-16 bytes a thread; a planar input turns channels-last on the way, in shared memory.
+A program owns a tile of a few rows, 64 pixels and 32 channels. Every tensor is read or written
+once, 16 bytes a thread; a planar input turns channels-last on the way, in shared memory.
 """
 
 import torch

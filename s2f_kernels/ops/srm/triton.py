@@ -1,8 +1,8 @@
 """The 30 SRM residuals on the GPU.
 
-A program owns a run of one plane's pixels. It loads their 25 neighbours once, through L1, and writes
-30 contiguous runs, so the kernel is bound by its output. The bank is unrolled at compile time, and
-only non-zero taps cost anything.
+A program owns a run of one plane's pixels. It loads their 25 neighbours once, through L1, and
+writes 30 contiguous runs, so the kernel is bound by its output. The bank is unrolled at compile
+time, and only non-zero taps cost anything.
 """
 
 import torch.nn.functional as F
@@ -45,7 +45,7 @@ def forward_kernel(image, strides, out, channels, height, width, RUN: tl.constex
     for t in tl.static_range(25):
         v, u = y + (t // 5 - 2), x + (t % 5 - 2)
         difference = load(image, strides, b, c, v, u, _inside(v, u, height, width)) - centre
-        differences += (difference,)
+        differences += (difference,)  # type: ignore[assignment]
         total += difference
     # A dense conv multiplies a NaN by its zero taps too. This is 0 or NaN, and does the same.
     poison = total * 0.0

@@ -200,7 +200,9 @@ def grad_taps(
     sizes = channels, *gradient.grad.shape[1:], bands, band_rows
     arguments = x, x.stride(), *gradient_arguments(gradient), parts, *sizes
     programs = batch * bands * channels * triton.cdiv(outputs, OUTPUTS.value)
-    launch(grad_taps_kernel, programs, x, *arguments, MEAN=tuple(mean), STD=tuple(std), **OPTIONS)
+    # float32 holds each factor twice, as a TF32 value and its remainder.
+    options = OPTIONS | {"RUN": RUN // 2} if gradient.grad.dtype == torch.float32 else OPTIONS
+    launch(grad_taps_kernel, programs, x, *arguments, MEAN=tuple(mean), STD=tuple(std), **options)
     by_band = parts.sum(0)
     return torch.stack([by_band[0], by_band[2:].sum(0), by_band[1]])
 
