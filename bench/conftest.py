@@ -15,6 +15,7 @@ _SHORTEST_ROUND = 2e-3
 
 def pytest_addoption(parser):
     parser.addoption("--compile", action="store_true", help="add torch.compile to the baselines")
+    parser.addoption("--rehearse", action="store_true", help="only fill the compile caches")
     parser.addoption("--deadline", type=float, default=math.inf, help="start nothing after this")
 
 
@@ -42,13 +43,15 @@ def _repeated(work):
 
 
 @pytest.fixture
-def race(benchmark):
+def race(benchmark, pytestconfig):
     torch.manual_seed(0)
 
     def run(name, ours, stock, *, beside=None, target=None, floor=None):
         """`stock` names the baselines, "literal" among them; `beside` forms are only shown."""
         forms = {"ours": ours, **stock, **(beside or {})}
         loops = {form: _repeated(work) for form, work in forms.items()}
+        if pytestconfig.getoption("--rehearse"):
+            return
         times = {form: [] for form in forms if form != "ours"}
 
         def time_rivals():

@@ -20,6 +20,7 @@ SMALL_CASES = ["tests/operators", "-k", "every_fused_size or (float64_reference 
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--print-limit", "10", "--tool"]
 OUR_KERNELS = ["--kernel-name", "regex=energy_|^[a-z_]+_kernel$"]
 BENCH = [sys.executable, "-m", "bench"]
+REHEARSAL = [sys.executable, "-m", "pytest", "bench", "-q", "--tb=short", "--rehearse"]
 
 
 class Step(NamedTuple):
@@ -30,9 +31,9 @@ class Step(NamedTuple):
 
 # Seconds allowed, and the steps that run side by side in them. Timings run alone.
 STAGES = [
-    (60, [Step("build", [sys.executable, "setup.py", "-q", "build_ext", "--inplace"])]),
+    (45, [Step("build", [sys.executable, "setup.py", "-q", "build_ext", "--inplace"])]),
     (
-        160,
+        200,
         [
             Step("check", [sys.executable, "-m", "s2fnet", "check", "--device", "cuda"]),
             Step("tests", [*PYTEST, "-n", "8"], {"OMP_NUM_THREADS": "2"}),
@@ -42,10 +43,11 @@ STAGES = [
                 {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
             ),
             Step("racecheck", [*SANITIZER, "racecheck", *OUR_KERNELS, *PYTEST, *SMALL_CASES]),
+            Step("compiling the baselines", [*REHEARSAL, "-m", "headline", "--compile", "-n", "4"]),
         ],
     ),
     (20, [Step("profile", [sys.executable, "-m", "bench.profile_step"])]),
-    (170, [Step("the paper's shapes", [*BENCH, "--only", "headline", "--seconds", "100"])]),
+    (145, [Step("the paper's shapes", [*BENCH, "--only", "headline", "--seconds", "110"])]),
     (55, [Step("other shapes", [*BENCH, "--only", "others", "--seconds", "35"])]),
 ]
 

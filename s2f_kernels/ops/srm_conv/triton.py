@@ -23,7 +23,7 @@ from s2f_kernels.ops.tiles import (
     store_sums,
 )
 
-TAPS, CENTRE, PADDED_TAPS = tl.constexpr(fold.TAPS), tl.constexpr(fold.CENTRE), tl.constexpr(64)
+TAPS, SLOTS = tl.constexpr(fold.TAPS), tl.constexpr(64)
 OUTPUTS, INPUTS = tl.constexpr(32), tl.constexpr(16)  # channels per program
 FIRST, INNER, LAST = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
@@ -48,20 +48,27 @@ def _product(a, b, total, dtype: tl.constexpr):
 
 
 @triton.jit
-def _differences(image, strides, b, c, y, x, t, height, width, MEAN, STD):
-    """For taps t and pixels x, which broadcast: the normalised neighbour less the centre."""
+def _differences(image, strides, b, c, y, x, slot, height, width, MEAN, STD):
+    """For slots and pixels x, which broadcast: the normalised neighbour less the centre."""
     mean, scale = 0.0, 1.0
     for i in tl.static_range(len(MEAN)):
         mean, scale = tl.where(c == i, MEAN[i], mean), tl.where(c == i, 1 / STD[i], scale)
-    dy, dx = t // 7 - 3, t % 7 - 3
-    wanted = (t < TAPS) & (x < width)
-    inside = wanted & (y + dy >= 0) & (y + dy < height) & (x + dx >= 0) & (x + dx < width)
+    dy, dx = slot // 8 - 3, slot % 8 - 3
+    row_inside = (dy <= 3) & (y + dy >= 0) & (y + dy < height)
+    inside = row_inside & ((dx <= 3) & (x < width) & (x + dx >= 0) & (x + dx < width))
     pixel = at(image, strides, b, c, y, x)
     centre = tl.load(pixel, x < width, other=0).to(tl.float32)
-    step = dy.to(tl.int64) * strides[2] + dx.to(tl.int64) * strides[3]
+    address = pixel + dy.to(tl.int64) * strides[2] + dx.to(tl.int64) * strides[3]
     # Padding is zero after normalisation, so the mean before it.
-    neighbour = tl.where(inside, tl.load(pixel + step, inside, other=0).to(tl.float32), mean)
-    return tl.where(wanted, tl.where(t == CENTRE, centre - mean, neighbour - centre) * scale, 0)
+    neighbour = tl.where(inside, tl.load(address, inside).to(tl.float32), mean)
+    difference = neighbour - tl.where((dy == 0) & (dx == 0), mean, centre)
+    return tl.where(x < width, difference * scale, 0)
+
+
+@triton.jit
+def _tap_in(slot):
+    """Taps lie in an 8×8 grid of slots, which makes their addresses linear. Also: is it a tap?"""
+    return slot // 8 * 7 + slot % 8, (slot // 8 < 7) & (slot % 8 < 7)
 
 
 @triton.jit
@@ -72,17 +79,16 @@ def forward_kernel(
     block, part = peel(tl.program_id(0), tl.cdiv(outputs, OUTPUTS))
     run, rest = peel(part, tl.cdiv(width, RUN))
     y, b = peel(rest, height)
-    own_outputs, t = block * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, PADDED_TAPS)
+    own_outputs, slot = block * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, SLOTS)
+    t, is_tap = _tap_in(slot[:, None])
     o, x = own_outputs[None, :], (run * RUN + tl.arange(0, RUN))[:, None]
     total = tl.zeros((RUN, OUTPUTS), tl.float32)
     for c in range(channels):
-        values = _differences(image, strides, b, c, y, x, t[None, :], height, width, MEAN, STD)
+        values = _differences(image, strides, b, c, y, x, slot[None, :], height, width, MEAN, STD)
         for side in tl.static_range(3):
             if _holds(side, run * RUN, (run + 1) * RUN, width):
-                row = ((_edge_class(y, height) * 3 + side) * channels + c) * TAPS + t[:, None]
-                own = tl.load(
-                    taps + row * outputs + o, (t < TAPS)[:, None] & (o < outputs), other=0
-                )
+                row = ((_edge_class(y, height) * 3 + side) * channels + c) * TAPS + t
+                own = tl.load(taps + row * outputs + o, is_tap & (o < outputs), other=0)
                 pixels = tl.where(_edge_class(x, width) == side, values, 0)
                 total = _product(pixels, own, total, out.dtype.element_ty)
     if bias is not None:
@@ -105,11 +111,12 @@ def grad_taps_kernel(
     top = tl.where(band == 0, 0, tl.where(band == 1, tl.maximum(height - 1, 1), inner_top))
     inner_end = tl.minimum(top + band_rows, height - 1)
     end = tl.where(band == 0, 1, tl.where(band == 1, height, inner_end))
-    o, t = (block * OUTPUTS + tl.arange(0, OUTPUTS))[None, :], tl.arange(0, PADDED_TAPS)[:, None]
+    o, slot = (block * OUTPUTS + tl.arange(0, OUTPUTS))[None, :], tl.arange(0, SLOTS)[:, None]
+    t, is_tap = _tap_in(slot)
     runs = tl.cdiv(width, RUN)
     for side in tl.static_range(3):
         # Inner pixels go run by run along each row; those of an end, RUN rows at a time.
-        total = tl.zeros((PADDED_TAPS, OUTPUTS), tl.float32)
+        total = tl.zeros((SLOTS, OUTPUTS), tl.float32)
         for step in range((end - top) * runs if side == INNER else tl.cdiv(end - top, RUN)):
             if side == INNER:
                 y, x = top + step // runs, step % runs * RUN + tl.arange(0, RUN)
@@ -122,7 +129,7 @@ def grad_taps_kernel(
                 rows, row_of_column = y[None, :], y[:, None]
                 columns = tl.where(wanted, column, width)
             values = _differences(
-                image, strides, b, c, rows, columns[None, :], t, height, width, MEAN, STD
+                image, strides, b, c, rows, columns[None, :], slot, height, width, MEAN, STD
             )
             mask = (columns < width)[:, None] & (o < outputs)
             grads = load_gradient(
@@ -132,7 +139,7 @@ def grad_taps_kernel(
             grads = tl.where(wanted[:, None], grads, 0)
             total = _product(values, grads, total, grad.dtype.element_ty)
         row = ((part.to(tl.int64) * 3 + side) * channels + c) * TAPS + t
-        tl.store(parts + row * outputs + o, total, (t < TAPS) & (o < outputs))
+        tl.store(parts + row * outputs + o, total, is_tap & (o < outputs))
 
 
 @triton.jit
@@ -166,8 +173,13 @@ def grad_input_kernel(
     tl.store(at(grad_x, grad_x_strides, b, c, y, x), total, (c < channels) & (x < width))
 
 
-RUN = 64
-OPTIONS = {"RUN": RUN, "num_warps": 8, "num_stages": 1}  # four warps would spill
+# Pixels and warps are the most work per thread that compiles without spills. float32 needs more
+# registers, since it holds each factor as a TF32 value and its remainder.
+RUN, GRAD_TAPS_RUN = 64, 32
+
+
+def _options(run: int, few_warps: bool = False) -> dict[str, int]:
+    return {"RUN": run, "num_warps": 4 if few_warps else 8, "num_stages": 1}
 
 
 def forward(
@@ -184,7 +196,8 @@ def forward(
     parts = None if sums is None else taps.new_empty(runs, *sums.shape)
     arguments = x, x.stride(), taps, bias, y, y.stride(), parts, x.shape[1], *y.shape[1:]
     programs = runs * triton.cdiv(outputs, OUTPUTS.value)
-    launch(forward_kernel, programs, x, *arguments, MEAN=tuple(mean), STD=tuple(std), **OPTIONS)
+    options = _options(RUN, few_warps=y.dtype != torch.float32)
+    launch(forward_kernel, programs, x, *arguments, MEAN=tuple(mean), STD=tuple(std), **options)
     if parts is not None:
         torch.sum(parts, 0, dtype=torch.float64, out=sums)
 
@@ -200,8 +213,7 @@ def grad_taps(
     sizes = channels, *gradient.grad.shape[1:], bands, band_rows
     arguments = x, x.stride(), *gradient_arguments(gradient), parts, *sizes
     programs = batch * bands * channels * triton.cdiv(outputs, OUTPUTS.value)
-    # float32 holds each factor twice, as a TF32 value and its remainder.
-    options = OPTIONS | {"RUN": RUN // 2} if gradient.grad.dtype == torch.float32 else OPTIONS
+    options = _options(GRAD_TAPS_RUN)
     launch(grad_taps_kernel, programs, x, *arguments, MEAN=tuple(mean), STD=tuple(std), **options)
     by_band = parts.sum(0)
     return torch.stack([by_band[0], by_band[2:].sum(0), by_band[1]])
@@ -212,4 +224,4 @@ def grad_input(gradient: OutputGradient, taps: Tensor, grad_x: Tensor) -> None:
     sizes = channels, *gradient.grad.shape[1:]
     arguments = *gradient_arguments(gradient), taps, grad_x, grad_x.stride(), *sizes
     programs = batch * height * triton.cdiv(width, RUN) * triton.cdiv(channels, INPUTS.value)
-    launch(grad_input_kernel, programs, grad_x, *arguments, **OPTIONS)
+    launch(grad_input_kernel, programs, grad_x, *arguments, **_options(RUN))
