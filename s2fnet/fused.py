@@ -61,7 +61,9 @@ def fused_features(wiring: Wiring, views: Tensor) -> Tensor:
             weight = conv.weight
             if wiring.subtract and len(sources) == 2:
                 weight = torch.cat([weight, -weight], dim=1)
-            y, sums = norm_conv(sources, weight, needs_sums(norm))
+            # A training step's memory peaks in this layer's backward pass.
+            at_peak = index == 0 and conv is layers[-3]
+            y, sums = norm_conv(sources, weight, needs_sums(norm), release_output=at_peak)
             affine = affine_of(norm, y, sums, conv.bias)
             sources = [Activated(y, affine)]
         sources = [Activated(norm_relu(y, affine, pool=index + 1 < len(wiring.stages)), None)]

@@ -1,6 +1,6 @@
 """The per-channel sums that a conv hands to the BatchNorm after it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,3 +24,20 @@ class OutputGradient(NamedTuple):
     grad: Tensor
     y: Tensor | None
     grad_sums: Tensor | None
+
+
+class AddSumsGradient(torch.autograd.Function):
+    """Passes y and its sums through, and adds the sums' gradient to y's, in place.
+
+    y is then freed before its conv's backward pass, which needs room for two more such tensors.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(y)
+        return y.view_as(y), sums.view_as(sums)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_sums: Tensor) -> tuple[Tensor, None]:
+        constant, slope = grad_sums.to(grad.dtype)[..., None, None]
+        return grad.addcmul_(ctx.saved_tensors[0], slope, value=2).add_(constant), None

@@ -9,6 +9,11 @@ from torch import Tensor
 
 from s2f_kernels.ops.statistics import OutputGradient
 
+# What BatchNorm adds to a gradient is often less than half a step of bfloat16, so rounding the sum
+# would give the gradient back unchanged. load_gradient scales it off that grid first, which makes
+# the rounding unbiased. Whoever uses the result divides by this again.
+DITHER = tl.constexpr(0.618034)
+
 
 def launch(kernel: Any, programs: int, on: Tensor, *args: Any, **options: Any) -> None:
     """Runs on the current stream of `on`'s device. Grid x alone is used: y and z stop at 65,535."""
@@ -44,13 +49,13 @@ def load(pointer, strides, b, c, y, x, mask):
 
 @triton.jit
 def load_gradient(grad, grad_strides, out, out_strides, grad_sums, channels, b, c, y, x, mask):
-    """An OutputGradient in float32, zero outside the mask."""
+    """An OutputGradient times DITHER, in float32, and zero outside the mask."""
     total = load(grad, grad_strides, b, c, y, x, mask)
     if grad_sums is not None:
         constant = tl.load(grad_sums + c, c < channels, other=0).to(tl.float32)
         slope = 2 * tl.load(grad_sums + channels + c, c < channels, other=0).to(tl.float32)
         total += tl.where(mask, constant + slope * load(out, out_strides, b, c, y, x, mask), 0)
-    return total
+    return total * DITHER
 
 
 @triton.jit

@@ -20,16 +20,19 @@ from s2f_kernels.ops.dispatch import (
 from s2f_kernels.ops.norm_conv import reference
 from s2f_kernels.ops.norm_relu.op import empty_channels_last
 from s2f_kernels.ops.norm_relu.reference import Activated, check_affine
-from s2f_kernels.ops.statistics import OutputGradient, empty_sums
+from s2f_kernels.ops.statistics import AddSumsGradient, OutputGradient, empty_sums
 
 
 def norm_conv(
-    sources: Sequence[Activated], weight: Tensor, with_sums: bool
+    sources: Sequence[Activated], weight: Tensor, with_sums: bool, release_output: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The conv, padding 1, of the concatenated sources, and the result's channel sums.
 
     The sources share their shape and bounds, and all or none have an affine. The result is
     channels-last. There is no bias: the BatchNorm that takes the sums absorbs it.
+
+    `release_output` lowers the backward pass's memory for one more pass over the result's
+    gradient, which it overwrites: nobody else may hold that tensor.
     """
     x, affine, low, high = sources[0]
     check_tensor("x", x, "BCHW")
@@ -44,7 +47,14 @@ def norm_conv(
         return reference.norm_conv(sources, weight, with_sums)
     affines = [source.affine for source in sources if source.affine is not None]
     xs = [source.x for source in sources]
-    y, sums = _norm_conv(xs, affines, weight, low, high, result_dtype(x), with_sums)
+    dtype = result_dtype(x)
+    # Half precision would round the sums' share away, and the compiler plans memory itself.
+    release = release_output and dtype == torch.float32 and not torch.compiler.is_compiling()
+    y, sums = _norm_conv(
+        xs, affines, weight, low, high, with_sums and not release, dtype, with_sums
+    )
+    if with_sums and release:
+        return AddSumsGradient.apply(y, sums.detach())
     return y, sums if with_sums else None
 
 
@@ -65,6 +75,7 @@ def _norm_conv(
     weight: Tensor,
     low: float,
     high: float,
+    sums_have_gradient: bool,
     dtype: torch.dtype,
     with_sums: bool,
 ) -> tuple[Tensor, Tensor]:
@@ -119,9 +130,9 @@ def _norm_conv_backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    xs, affines, weight, ctx.low, ctx.high, _, with_sums = inputs
+    xs, affines, weight, ctx.low, ctx.high, sums_have_gradient, _, _ = inputs
     ctx.count = len(xs)
-    ctx.save_for_backward(weight, output[0] if with_sums else None, *xs, *affines)
+    ctx.save_for_backward(weight, output[0] if sums_have_gradient else None, *xs, *affines)
 
 
 def _backward(ctx: Any, grad: Tensor, grad_sums: Tensor) -> tuple[Any, ...]:
@@ -132,7 +143,7 @@ def _backward(ctx: Any, grad: Tensor, grad_sums: Tensor) -> tuple[Any, ...]:
     gradient = OutputGradient(grad, y, None if y is None else grad_sums)
     flat = _norm_conv_backward(xs, affines, weight, needs, ctx.low, ctx.high, *gradient)
     *grads, grad_weight = (or_none(g) for g in flat)
-    return grads[: ctx.count], grads[ctx.count :], grad_weight, None, None, None, None
+    return grads[: ctx.count], grads[ctx.count :], grad_weight, *[None] * 5
 
 
 differentiate(_norm_conv, _backward, _save)

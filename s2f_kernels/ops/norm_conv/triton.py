@@ -15,7 +15,15 @@ from s2f_kernels.ops.norm_relu.op import empty_channels_last
 from s2f_kernels.ops.norm_relu.reference import Activated
 from s2f_kernels.ops.norm_relu.triton import CHANNELS, PIXELS, ROWS, WARPS, own_tile, tile_counts
 from s2f_kernels.ops.statistics import OutputGradient
-from s2f_kernels.ops.tiles import at, gradient_arguments, launch, load, load_gradient, store_sums
+from s2f_kernels.ops.tiles import (
+    DITHER,
+    at,
+    gradient_arguments,
+    launch,
+    load,
+    load_gradient,
+    store_sums,
+)
 
 
 @triton.jit
@@ -77,6 +85,7 @@ def forward(
 
 
 def _total(gradient: OutputGradient) -> Tensor:
+    """Times DITHER, if there is anything to add."""
     grad = gradient.grad
     if gradient.grad_sums is None:
         return _for_cudnn(grad, grad.dtype)
@@ -94,7 +103,7 @@ def backward(
     grad_affines: list[Tensor | None],
     grad_weight: Tensor | None,
 ) -> None:
-    dtype = gradient.grad.dtype
+    dtype, factor = gradient.grad.dtype, 1.0 if gradient.grad_sums is None else 1 / DITHER.value
     geometry = (1, 1), (1, 1), (1, 1), False, (0, 0), 1  # stride, padding, dilation, ..., groups
     wanted = grad_xs[0] is not None, grad_weight is not None, False
     grad_joined, by_weight, _ = torch.ops.aten.convolution_backward(
@@ -106,12 +115,12 @@ def backward(
         wanted,
     )
     if grad_weight is not None:
-        grad_weight.copy_(by_weight)
+        grad_weight.copy_(by_weight).mul_(factor)
     for i, (source, grad_x) in enumerate(zip(sources, grad_xs, strict=True)):
         if grad_x is None:
             continue
         share, grad_affine = grad_joined.chunk(len(sources), dim=1)[i], grad_affines[i]
         if grad_affine is None:
-            grad_x.copy_(share)
+            torch.mul(share, factor, out=grad_x)
         else:
-            norm_relu.backward(source, False, share, grad_x, grad_affine)
+            norm_relu.backward(source, False, share, grad_x, grad_affine, factor)

@@ -70,7 +70,7 @@ def forward_kernel(
 @triton.jit
 def backward_kernel(
     raw, strides, affine, affine_strides, low, high, grad, grad_strides, grad_x, grad_x_strides,
-    parts, channels, height, width, out_height, out_width, POOL: tl.constexpr,
+    parts, channels, height, width, out_height, out_width, factor, POOL: tl.constexpr,
 ):  # fmt: skip
     b, own_channels, top, x, part = own_tile(channels, height, width)
     c, x = own_channels[None, :], x[:, None]
@@ -86,12 +86,11 @@ def backward_kernel(
                 inside = mask & (u < out_width) & (x % 2 >= t % 2)
                 inside &= (v < out_height) & (y % 2 >= t // 2)
                 spread += load(grad, grad_strides, b, c, v, u, inside)
-            spread *= 1 / 9
         else:
             spread = load(grad, grad_strides, b, c, y, x, mask)
         value = load(raw, strides, b, c, y, x, mask)
         z = value * scale + shift
-        passed = tl.where((z <= low) | (z >= high), 0, spread)
+        passed = tl.where((z <= low) | (z >= high), 0, spread * factor)
         by_scale += passed * value
         by_shift += passed
         tl.store(at(grad_x, grad_x_strides, b, c, y, x), passed * scale, mask)
@@ -111,11 +110,18 @@ def forward(source: Activated, pool: bool, out: Tensor) -> None:
 
 
 def backward(
-    source: Activated, pool: bool, grad: Tensor, grad_x: Tensor, grad_affine: Tensor
+    source: Activated,
+    pool: bool,
+    grad: Tensor,
+    grad_x: Tensor,
+    grad_affine: Tensor,
+    factor: float = 1.0,
 ) -> None:
+    """Of `grad` times `factor`."""
     programs, per_image = tile_counts(grad_x)
     parts = grad_affine.new_empty(len(grad), per_image, *grad_affine.shape[1:])
     gradients = grad, grad.stride(), grad_x, grad_x.stride(), parts
     arguments = *_source_arguments(source), *gradients, *grad_x.shape[1:], *grad.shape[2:]
-    launch(backward_kernel, programs, grad, *arguments, POOL=pool, num_warps=WARPS)
+    factor = factor / 9 if pool else factor
+    launch(backward_kernel, programs, grad, *arguments, factor, POOL=pool, num_warps=WARPS)
     torch.sum(parts, 1, out=grad_affine)

@@ -15,6 +15,7 @@ from torch import Tensor
 from s2f_kernels.ops.srm_conv import fold
 from s2f_kernels.ops.statistics import OutputGradient
 from s2f_kernels.ops.tiles import (
+    DITHER,
     at,
     gradient_arguments,
     launch,
@@ -139,7 +140,7 @@ def grad_taps_kernel(
             grads = tl.where(wanted[:, None], grads, 0)
             total = _product(values, grads, total, grad.dtype.element_ty)
         row = ((part.to(tl.int64) * 3 + side) * channels + c) * TAPS + t
-        tl.store(parts + row * outputs + o, total, is_tap & (o < outputs))
+        tl.store(parts + row * outputs + o, total / DITHER, is_tap & (o < outputs))
 
 
 @triton.jit
@@ -170,7 +171,7 @@ def grad_input_kernel(
                 own = tl.load(taps + row * outputs + o[:, None], mask, other=0)
                 pixels = tl.where(_edge_class(u, width) == side, grads, 0)
                 total = _product(pixels, own, total, grad.dtype.element_ty)
-    tl.store(at(grad_x, grad_x_strides, b, c, y, x), total, (c < channels) & (x < width))
+    tl.store(at(grad_x, grad_x_strides, b, c, y, x), total / DITHER, (c < channels) & (x < width))
 
 
 # Pixels and warps are the most work per thread that compiles without spills. float32 needs more
