@@ -1,7 +1,7 @@
 """Runs the python blocks of each page, in order and in one namespace, and the example.
 
 A page runs in a fresh folder that holds `photo.png`, `photo.jpg`, `photos/` (two images),
-`model.safetensors` (size 64) and `data/{train,val,test}/{0_real,1_fake}/` (two images each).
+`model.safetensors` (size 64) and `data/{train,val,test/progan}/{0_real,1_fake}/` (two each).
 """
 
 import re
@@ -21,7 +21,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def furnish(folder):
-    classes = [f"data/{s}/{c}" for s in ("train", "val", "test") for c in ("0_real", "1_fake")]
+    classes = [
+        f"data/{s}/{c}" for s in ("train", "val", "test/progan") for c in ("0_real", "1_fake")
+    ]
     names = [f"{parent}/{index}.png" for parent in ("photos", *classes) for index in range(2)]
     for name in ("photo.png", "photo.jpg", *names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
