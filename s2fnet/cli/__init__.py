@@ -14,7 +14,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    rich_markup_mode="markdown",
+    rich_markup_mode=None,  # laying it out with Rich would double the time of --help
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(train.train)
