@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as modules
 
 from s2f_kernels.batch_norm import affine_of, needs_sums
 from s2f_kernels.nn import SRMConv2d, channel_gain
@@ -87,6 +88,12 @@ def is_hooked(module: nn.Module) -> bool:
     """Whether skipping a call of this module would skip somebody's code."""
     forward = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered on all modules."""
+    forward = modules._global_forward_hooks or modules._global_forward_pre_hooks
+    return bool(forward or modules._global_backward_hooks or modules._global_backward_pre_hooks)
 
 
 def _is_conv(layer: Any) -> bool:

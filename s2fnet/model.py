@@ -15,6 +15,7 @@ from s2f_kernels import reference
 from s2f_kernels.nn import VARIANTS, FrequencyAttention, Smash, SRMConv2d
 from s2f_kernels.ops.checks import PIXELS, check_choice, check_positive, check_tensor
 from s2f_kernels.ops.srm_conv.reference import normalise
+from s2fnet.float32 import without_tf32
 from s2fnet.fused import (
     POOR,
     RICH,
@@ -22,6 +23,7 @@ from s2fnet.fused import (
     Gate,
     Wiring,
     fused_features,
+    has_global_hooks,
     in_units_of,
     is_hooked,
     misfit,
@@ -145,7 +147,8 @@ class Detector(nn.Module):
         """False once a layer is hooked or replaced: then each is called, on its own kernel."""
         skipped = [m for name, c in self.named_children() if name != "head" for m in c.modules()]
         stages_fit = all(misfit(stage) is None for stage in self.stages)  # type: ignore[arg-type]
-        return stages_fit and self._stems_fit() and not any(is_hooked(m) for m in skipped)
+        hooked = has_global_hooks() or any(is_hooked(m) for m in skipped)
+        return stages_fit and self._stems_fit() and not hooked
 
     def _placement(self) -> tuple[torch.dtype, torch.device]:
         weight = self.stages[0][0].weight  # type: ignore[index]
@@ -239,20 +242,6 @@ class PatchCraft(Detector):
 def _stem_fits(stem: nn.Module, activation: type = nn.ReLU) -> bool:
     layers = list(stem) if type(stem) is nn.Sequential else []
     return len(layers) == 3 and misfit(layers, activation) is None
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """Full float32 on the GPU. torch lets cuDNN use TF32 by default, which moves logits."""
-    settings = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    before = [setting.fp32_precision for setting in settings]
-    try:
-        for setting in settings:
-            setting.fp32_precision = "ieee"
-        yield
-    finally:
-        for setting, precision in zip(settings, before, strict=True):
-            setting.fp32_precision = precision
 
 
 def _views_of(index: int, image: ImageLike, transform: Smash) -> Tensor:

@@ -7,7 +7,7 @@
 namespace {
 
 constexpr int kRadius = 3, kSide = 7, kTaps = 49, kCentre = 24;
-constexpr Index kRun = 32;
+constexpr Index kRun = 64;
 constexpr int kFirst = 0, kInner = 1, kLast = 2;
 
 int edge_class(Index i, Index size) { return i == 0 ? kFirst : i == size - 1 ? kLast : kInner; }

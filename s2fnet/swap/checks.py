@@ -4,9 +4,8 @@ import inspect
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
-from s2fnet.fused import is_hooked, misfit
+from s2fnet.fused import has_global_hooks, is_hooked, misfit
 from s2fnet.layouts import Layout
 from s2fnet.swap.parts import ends_in_pool, find, stage_layers
 
@@ -40,12 +39,7 @@ def _is_setting(value: Any) -> bool:
 
 def obstacle(model: nn.Module, layout: Layout, glue: tuple[Glue, ...] = ()) -> str | None:
     """Why the fused pass cannot stand in for this model's own, naming the part; or None."""
-    if (
-        torch_modules._global_forward_hooks
-        or torch_modules._global_forward_pre_hooks
-        or torch_modules._global_backward_hooks
-        or torch_modules._global_backward_pre_hooks
-    ):
+    if has_global_hooks():
         return "a hook on all modules is registered, which the fused pass would skip"
     found = _srm_obstacle(find(model, layout.srm), layout.srm)
     for path in layout.stems:

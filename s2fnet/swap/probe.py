@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from s2f_kernels.batch_norm import needs_sums
+from s2fnet.float32 import without_tf32
 from s2fnet.layouts import PUBLIC_SIZE, Layout
 from s2fnet.swap.checks import FuseError
 from s2fnet.swap.junctions import junctions, tracing
@@ -162,18 +163,10 @@ def _isolated(model: nn.Module) -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
-        for backend in (torch.backends.mkldnn.conv, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
-            stack.callback(_restore_precision, backend, backend.fp32_precision)
-            backend.fp32_precision = "ieee"
+        stack.enter_context(without_tf32())
         for buffer in model.buffers():  # a closure in the copy still calls the original's layers
             stack.callback(_put_back, buffer, buffer.clone())
         yield
-
-
-def _restore_precision(backend: Any, precision: str) -> None:
-    backend.fp32_precision = "none"  # what we read may have been inherited: let it inherit again
-    if backend.fp32_precision != precision:
-        backend.fp32_precision = precision
 
 
 def _put_back(buffer: Tensor, value: Tensor) -> None:

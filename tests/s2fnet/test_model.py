@@ -170,6 +170,9 @@ def test_hooks_fire_and_replaced_layers_count():
     assert_same_step(copy.deepcopy(fused), copy.deepcopy(reference), views())
     assert seen == [(3, 32, 32, 32)]
     hook.remove()
+    with nn.modules.module.register_module_forward_hook(lambda *args: seen.append(args[0])):
+        copy.deepcopy(fused)(views())
+    assert sum(isinstance(module, nn.BatchNorm2d) for module in seen) == 12
     for model in (fused, reference):
         model.stages[0][5] = nn.GELU()
     assert_same_step(fused, reference, views())
@@ -216,6 +219,13 @@ def test_predict_takes_any_image_and_ignores_batch_and_mode(tmp_path):
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     with pytest.raises(ValueError, match=r"images\[1\]: the image is 4×50"):
         model.predict([images[0], images[0][:, :4]])
+
+
+def test_predict_leaves_an_inherited_precision_inherited(monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    S2FNet(size=16).predict(torch.zeros(3, 9, 9, dtype=torch.uint8))
+    torch.backends.fp32_precision = "ieee"
+    assert torch.backends.cuda.matmul.fp32_precision == "ieee"
 
 
 def test_check_passes_and_can_fail(monkeypatch):
