@@ -36,7 +36,11 @@ STAGES = [
         200,
         [
             Step("check", [sys.executable, "-m", "s2fnet", "check", "--device", "cuda"]),
-            Step("tests", [*PYTEST, "-n", "8"], {"OMP_NUM_THREADS": "2"}),
+            Step(
+                "tests",
+                [*PYTEST, "--continue-on-collection-errors", "-n", "8"],
+                {"OMP_NUM_THREADS": "2"},
+            ),
             Step(
                 "memcheck",
                 [*SANITIZER, "memcheck", *OUR_KERNELS, *PYTEST, *SMALL_CASES],

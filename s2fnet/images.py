@@ -3,8 +3,8 @@
 import os
 import stat
 from pathlib import Path
+from typing import BinaryIO
 
-import pillow_heif
 from PIL import Image, PngImagePlugin, UnidentifiedImageError
 from torch import Tensor
 
@@ -13,13 +13,12 @@ from s2f_kernels.pixels import from_pillow
 MAX_PIXELS = 256_000_000
 
 # Pillow knows more, but some of those start other programs, and some match almost any file.
-FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM")
+FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM")
 SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".avif", ".heic", ".heif"),
     *(".tif", ".tiff", ".bmp", ".gif", ".jp2", ".ppm", ".pgm"),
 )
 
-pillow_heif.register_heif_opener()
 # Pillow's limits are global, and refuse a phone's 200 MP photo and a generator's workflow text.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
@@ -44,6 +43,17 @@ def read_image(path: str | os.PathLike[str]) -> Tensor:
     return decode(os.fspath(path))[0]
 
 
+def _open(file: str | BinaryIO) -> Image.Image:
+    try:
+        return Image.open(file, formats=FORMATS)
+    except UnidentifiedImageError:
+        # Loaded at first need, so that `make gpu-report` runs in an environment without it.
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+        return Image.open(file, formats=["HEIF"])
+
+
 def decode(path: str) -> tuple[Tensor, str]:
     """A file's pixels, and the name of its format."""
     status = Path(path).stat()
@@ -53,7 +63,7 @@ def decode(path: str) -> tuple[Tensor, str]:
         raise ImageError(path, "the file is empty")
     with open(path, "rb") as file:  # noqa: PTH123
         try:
-            image = Image.open(file, formats=FORMATS)
+            image = _open(file)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             return from_pillow(image), "JPEG" if image.format == "MPO" else str(image.format)
@@ -72,7 +82,7 @@ def is_image(path: str) -> bool:
     if not Path(path).is_file():
         return False
     try:
-        Image.open(path, formats=FORMATS).close()
+        _open(path).close()
     except Exception as error:
         return isinstance(error, Image.DecompressionBombError)
     return True

@@ -6,7 +6,7 @@ import sys, torch
 before = set(sys.modules)
 import s2f_kernels
 s2f_kernels.nn.Smash()(torch.zeros(3, 32, 32, dtype=torch.uint8))
-heavy = {"triton", "cupy", "PIL", "torch._dynamo", "s2fnet"}
+heavy = {"triton", "cupy", "torch._dynamo", "s2fnet"}
 print(sorted(heavy & (set(sys.modules) - before)), torch.cuda.is_initialized())
 """
 

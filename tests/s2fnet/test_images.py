@@ -1,9 +1,12 @@
 import io
 import os
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 from hypothesis import given
@@ -15,6 +18,7 @@ from s2fnet import read_image
 from s2fnet.images import ImageError, decode, is_image
 from tests.s2fnet.pictures import noise, write_image
 
+pillow_heif.register_heif_opener()  # to write the test files
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
 RAMP = np.stack([*np.mgrid[40:200:4, 30:222:4], np.full((40, 48), 90)], 2).astype(np.uint8)
 
@@ -150,3 +154,9 @@ def test_an_unknown_extension_is_judged_by_the_header(tmp_path):
     assert is_image(str(write_image(tmp_path / "download.tmp", file_format="JPEG")))
     assert not is_image(str(tmp_path / "labels.txt"))
     assert not is_image(str(tmp_path / "pipe"))
+
+
+def test_heic_is_read_in_a_fresh_process(tmp_path):
+    (path := tmp_path / "photo.heic").write_bytes(encoded(RAMP, "HEIF"))
+    program = "import s2fnet, sys; print(*s2fnet.read_image(sys.argv[1]).shape)"
+    assert subprocess.check_output([sys.executable, "-c", program, path], text=True) == "3 40 48\n"
