@@ -9,6 +9,9 @@ from torch import Tensor
 
 from s2f_kernels.ops.statistics import OutputGradient
 
+# For kernels where ptxas, given no limit, spills a few registers to fit one more block.
+NO_SPILLS = {"maxnreg": 255}
+
 # What BatchNorm adds to a gradient is often less than half a step of bfloat16, so rounding the sum
 # would give the gradient back unchanged. load_gradient scales it off that grid first, which makes
 # the rounding unbiased. Whoever uses the result divides by this again.

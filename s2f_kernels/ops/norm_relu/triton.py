@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from s2f_kernels.ops.norm_relu.reference import Activated
-from s2f_kernels.ops.tiles import at, launch, load, peel, store_sums
+from s2f_kernels.ops.tiles import NO_SPILLS, at, launch, load, peel, store_sums
 
 ROWS, PIXELS, CHANNELS = tl.constexpr(8), tl.constexpr(64), tl.constexpr(32)
 WARPS = 8
@@ -123,5 +123,7 @@ def backward(
     gradients = grad, grad.stride(), grad_x, grad_x.stride(), parts
     arguments = *_source_arguments(source), *gradients, *grad_x.shape[1:], *grad.shape[2:]
     factor = factor / 9 if pool else factor
-    launch(backward_kernel, programs, grad, *arguments, factor, POOL=pool, num_warps=WARPS)
+    launch(
+        backward_kernel, programs, grad, *arguments, factor, POOL=pool, num_warps=WARPS, **NO_SPILLS
+    )
     torch.sum(parts, 1, out=grad_affine)

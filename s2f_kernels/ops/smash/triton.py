@@ -14,7 +14,7 @@ from torch import Tensor
 
 from s2f_kernels.ops.smash.arguments import sizes_of
 from s2f_kernels.ops.smash.origins import check_inside
-from s2f_kernels.ops.tiles import launch, peel
+from s2f_kernels.ops.tiles import NO_SPILLS, launch, peel
 
 TILE = tl.constexpr(32)
 KEYS = tl.constexpr(256)
@@ -150,7 +150,7 @@ def _score(batches: list[Tensor], origins: Tensor, patch: int) -> tuple[Any, ...
     # Triton compiles anew for each pattern of sizes divisible by 16; a table needs none of them.
     layout = layouts[0] if table is None else None
     common = first, layout, table, origins, origins.stride(), origins.shape[1], tiles, scores
-    launch(score_kernel, scores.numel(), first, *common, all_inside, PATCH=patch, maxnreg=128)
+    launch(score_kernel, scores.numel(), first, *common, all_inside, PATCH=patch, **NO_SPILLS)
     if all_inside is not None:
         torch._assert_async(all_inside, "origins must lie inside their image")
     return common

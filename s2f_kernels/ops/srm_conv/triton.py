@@ -16,6 +16,7 @@ from s2f_kernels.ops.srm_conv import fold
 from s2f_kernels.ops.statistics import OutputGradient
 from s2f_kernels.ops.tiles import (
     DITHER,
+    NO_SPILLS,
     at,
     gradient_arguments,
     launch,
@@ -35,9 +36,9 @@ def _edge_class(i, size):
 
 
 @triton.jit
-def _holds(side: tl.constexpr, start, stop, width):
-    """Whether pixels start to stop need a product with the taps of this side."""
-    return ((side == FIRST) & (start <= 0)) | (side == INNER) | ((side == LAST) & (stop >= width))
+def _sides(start, stop, width):
+    """The range of edge classes that pixels start to stop may have."""
+    return tl.where(start <= 0, FIRST, INNER), tl.where(stop >= width, LAST, INNER) + 1
 
 
 @triton.jit
@@ -86,12 +87,12 @@ def forward_kernel(
     total = tl.zeros((RUN, OUTPUTS), tl.float32)
     for c in range(channels):
         values = _differences(image, strides, b, c, y, x, slot[None, :], height, width, MEAN, STD)
-        for side in tl.static_range(3):
-            if _holds(side, run * RUN, (run + 1) * RUN, width):
-                row = ((_edge_class(y, height) * 3 + side) * channels + c) * TAPS + t
-                own = tl.load(taps + row * outputs + o, is_tap & (o < outputs), other=0)
-                pixels = tl.where(_edge_class(x, width) == side, values, 0)
-                total = _product(pixels, own, total, out.dtype.element_ty)
+        first_side, end_side = _sides(run * RUN, (run + 1) * RUN, width)
+        for side in range(first_side, end_side):
+            row = ((_edge_class(y, height) * 3 + side) * channels + c) * TAPS + t
+            own = tl.load(taps + row * outputs + o, is_tap & (o < outputs), other=0)
+            pixels = tl.where(_edge_class(x, width) == side, values, 0)
+            total = _product(pixels, own, total, out.dtype.element_ty)
     if bias is not None:
         total += tl.load(bias + o, o < outputs, other=0)
     tl.store(at(out, out_strides, b, o, y, x), total, (o < outputs) & (x < width))
@@ -164,23 +165,22 @@ def grad_input_kernel(
         grads = load_gradient(
             grad, grad_strides, out, out_strides, grad_sums, outputs, b, o[None, :], v, u, inside
         )
-        for side in tl.static_range(3):
-            if _holds(side, run * RUN - shift, (run + 1) * RUN - shift, width):
-                row = ((_edge_class(v, height) * 3 + side) * channels + c) * TAPS + t
-                mask = (c < channels) & (o < outputs)[:, None]
-                own = tl.load(taps + row * outputs + o[:, None], mask, other=0)
-                pixels = tl.where(_edge_class(u, width) == side, grads, 0)
-                total = _product(pixels, own, total, grad.dtype.element_ty)
+        first_side, end_side = _sides(run * RUN - shift, (run + 1) * RUN - shift, width)
+        for side in range(first_side, end_side):
+            row = ((_edge_class(v, height) * 3 + side) * channels + c) * TAPS + t
+            mask = (c < channels) & (o < outputs)[:, None]
+            own = tl.load(taps + row * outputs + o[:, None], mask, other=0)
+            pixels = tl.where(_edge_class(u, width) == side, grads, 0)
+            total = _product(pixels, own, total, grad.dtype.element_ty)
     tl.store(at(grad_x, grad_x_strides, b, c, y, x), total / DITHER, (c < channels) & (x < width))
 
 
-# Pixels and warps are the most work per thread that compiles without spills. float32 needs more
-# registers, since it holds each factor as a TF32 value and its remainder.
-RUN, GRAD_TAPS_RUN = 64, 32
-
-
-def _options(run: int, few_warps: bool = False) -> dict[str, int]:
-    return {"RUN": run, "num_warps": 4 if few_warps else 8, "num_stages": 1}
+# Pixels and warps per program: the most work per thread that compiles without spills. float32
+# needs more registers, since it holds each factor as a TF32 value and its remainder.
+FORWARD, FORWARD_FLOAT32, GRAD_TAPS, GRAD_INPUT = (
+    {"RUN": run, "num_warps": warps, "num_stages": 1}
+    for run, warps in ((64, 4), (64, 8), (32, 8), (64, 8))
+)
 
 
 def forward(
@@ -193,11 +193,11 @@ def forward(
     sums: Tensor | None,
 ) -> None:
     batch, outputs, height, width = y.shape
-    runs = batch * height * triton.cdiv(width, RUN)
+    options = FORWARD_FLOAT32 if y.dtype == torch.float32 else FORWARD
+    runs = batch * height * triton.cdiv(width, options["RUN"])
     parts = None if sums is None else taps.new_empty(runs, *sums.shape)
     arguments = x, x.stride(), taps, bias, y, y.stride(), parts, x.shape[1], *y.shape[1:]
     programs = runs * triton.cdiv(outputs, OUTPUTS.value)
-    options = _options(RUN, few_warps=y.dtype != torch.float32)
     launch(forward_kernel, programs, x, *arguments, MEAN=tuple(mean), STD=tuple(std), **options)
     if parts is not None:
         torch.sum(parts, 0, dtype=torch.float64, out=sums)
@@ -214,8 +214,16 @@ def grad_taps(
     sizes = channels, *gradient.grad.shape[1:], bands, band_rows
     arguments = x, x.stride(), *gradient_arguments(gradient), parts, *sizes
     programs = batch * bands * channels * triton.cdiv(outputs, OUTPUTS.value)
-    options = _options(GRAD_TAPS_RUN)
-    launch(grad_taps_kernel, programs, x, *arguments, MEAN=tuple(mean), STD=tuple(std), **options)
+    launch(
+        grad_taps_kernel,
+        programs,
+        x,
+        *arguments,
+        MEAN=tuple(mean),
+        STD=tuple(std),
+        **GRAD_TAPS,
+        **NO_SPILLS,
+    )
     by_band = parts.sum(0)
     return torch.stack([by_band[0], by_band[2:].sum(0), by_band[1]])
 
@@ -224,5 +232,6 @@ def grad_input(gradient: OutputGradient, taps: Tensor, grad_x: Tensor) -> None:
     batch, channels, height, width = grad_x.shape
     sizes = channels, *gradient.grad.shape[1:]
     arguments = *gradient_arguments(gradient), taps, grad_x, grad_x.stride(), *sizes
-    programs = batch * height * triton.cdiv(width, RUN) * triton.cdiv(channels, INPUTS.value)
-    launch(grad_input_kernel, programs, grad_x, *arguments, **_options(RUN))
+    runs = batch * height * triton.cdiv(width, GRAD_INPUT["RUN"])
+    programs = runs * triton.cdiv(channels, INPUTS.value)
+    launch(grad_input_kernel, programs, grad_x, *arguments, **GRAD_INPUT)
