@@ -24,4 +24,4 @@ def test_compiles_within_the_cards_limits(architecture, pytestconfig):
         if record["case"] in ("float32", "bfloat16") and operator.startswith("norm"):
             assert record["widest_load"] == 16, record
         if record["case"] == "float32" and record["kernel"].endswith("forward_kernel"):
-            assert record["widest_store"] == 16, record
+            assert record["widest_store"] == (8 if operator == "srm" else 16), record

@@ -81,7 +81,7 @@ def _programs(x: Tensor, run: int) -> int:
 
 
 def forward(x: Tensor, out: Tensor) -> None:
-    run = 512  # four pixels a thread: 16-byte stores in float32
+    run = 256  # two pixels a thread: the 25 differences of four would spill
     launch(forward_kernel, _programs(x, run), x, x, x.stride(), out, *x.shape[1:], RUN=run)
 
 

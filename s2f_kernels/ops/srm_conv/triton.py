@@ -177,10 +177,9 @@ def grad_input_kernel(
 
 # Pixels and warps per program: the most work per thread that compiles without spills. float32
 # needs more registers, since it holds each factor as a TF32 value and its remainder.
-FORWARD, FORWARD_FLOAT32, GRAD_TAPS, GRAD_INPUT = (
-    {"RUN": run, "num_warps": warps, "num_stages": 1}
-    for run, warps in ((64, 4), (64, 8), (32, 8), (64, 8))
-)
+FORWARD = {"RUN": 64, "num_warps": 4, "num_stages": 1, **NO_SPILLS}
+FORWARD_FLOAT32 = GRAD_INPUT = {"RUN": 64, "num_warps": 8, "num_stages": 1}
+GRAD_TAPS = {"RUN": 32, "num_warps": 8, "num_stages": 1, **NO_SPILLS}
 
 
 def forward(
@@ -214,16 +213,7 @@ def grad_taps(
     sizes = channels, *gradient.grad.shape[1:], bands, band_rows
     arguments = x, x.stride(), *gradient_arguments(gradient), parts, *sizes
     programs = batch * bands * channels * triton.cdiv(outputs, OUTPUTS.value)
-    launch(
-        grad_taps_kernel,
-        programs,
-        x,
-        *arguments,
-        MEAN=tuple(mean),
-        STD=tuple(std),
-        **GRAD_TAPS,
-        **NO_SPILLS,
-    )
+    launch(grad_taps_kernel, programs, x, *arguments, MEAN=tuple(mean), STD=tuple(std), **GRAD_TAPS)
     by_band = parts.sum(0)
     return torch.stack([by_band[0], by_band[2:].sum(0), by_band[1]])
 
