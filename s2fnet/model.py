@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from s2f_kernels import reference
 from s2f_kernels.nn import VARIANTS, FrequencyAttention, Smash, SRMConv2d
 from s2f_kernels.ops.checks import PIXELS, check_choice, check_positive, check_tensor
+from s2f_kernels.ops.dispatch import family
 from s2f_kernels.ops.srm_conv.reference import normalise
 from s2fnet.float32 import without_tf32
 from s2fnet.fused import (
@@ -108,7 +109,8 @@ class Detector(nn.Module):
             raise ValueError(f"views must be on the model's device, {device}, got {views.device}")
         _check_pixel_range(views)
         mean, std = in_units_of(views, self.mean), in_units_of(views, self.std)
-        if self.fused and self._layers_can_be_skipped():
+        # Without kernels, torch's own BatchNorm is faster than the fused pass's references.
+        if self.fused and family(device) != "stock" and self._layers_can_be_skipped():
             return fused_features(self._wiring(mean, std), views)
         x = self._join(*normalise(views, mean, std, dtype).unbind(1))
         for index, stage in enumerate(self.stages):

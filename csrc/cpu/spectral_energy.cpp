@@ -3,6 +3,7 @@
 // transform, then, transposed, along the rows u <= N/2. The backward pass transforms again.
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "batch_norm.h"
 
@@ -57,12 +58,42 @@ S2F_INLINE void transposed(From from, To to) {
   for (int i = 0; i < kLanes; ++i) to(i, rows[i]);
 }
 
+// Reads rows of planes. In a channels-last tensor a plane is spread over all of an image's cache
+// lines, so the planes that come next are taken out in the same pass.
+class PlaneReader {
+ public:
+  PlaneReader(const Tensor& x, Index per_group)
+      : x_(x),
+        bundle_(x.stride[1] == 1 ? std::gcd(per_group, kLargestBundle) : 1),
+        planes_(bundle_ > 1 ? bundle_ * x.size[2] * x.size[3] : 0) {}
+
+  void operator()(Index b, Index c, Index y, float* row) {
+    const Index width = x_.size[3], pitch = bundle_ * width;
+    if (bundle_ == 1) return read(x_, {b, c, y, 0, 1, width}, row, planar(width));
+    if (const std::pair wanted(b, c - c % bundle_); wanted != held_) {
+      for (Index i = 0; i < x_.size[2]; ++i) {
+        read(x_, {b, wanted.second, i, 0, bundle_, width}, planes_ + i * pitch, planar(width));
+      }
+      held_ = wanted;
+    }
+    std::copy_n(planes_ + y * pitch + c % bundle_ * width, width, row);
+  }
+
+ private:
+  static constexpr Index kLargestBundle = 4;
+  const Tensor& x_;
+  Index bundle_;
+  std::pair<Index, Index> held_{-1, -1};
+  Buffer<> planes_;
+};
+
 // Half spectra and their weights are [strip][v], with kLanes values of u in each vector. The last
 // strip is there for u = N/2; its other lanes weigh nothing.
 template <int N>
 class PlaneSpectrum {
  public:
-  PlaneSpectrum(const Tensor& x, const MaybeTensor& affine) : x_(x), affine_(affine) {}
+  PlaneSpectrum(const Tensor& x, const MaybeTensor& affine, Index per_group)
+      : read_row_(x, per_group), affine_(affine) {}
 
   // Real input makes |F[k]| = |F[-k]|, so a bin takes its mirror's weight too.
   void fold_weights(const float* weights) {
@@ -155,7 +186,7 @@ class PlaneSpectrum {
     Vec total = {};
     for (int y = 0; y < N; ++y) {
       float* row = pixels_ + y * kPitch;
-      read(x_, {b, c, y, 0, 1, N}, row, planar(N));
+      read_row_(b, c, y, row);
       Vec sum = {};
       for (int i = 0; i < N; i += kLanes) {
         Vec v = load(row + i);
@@ -235,7 +266,7 @@ class PlaneSpectrum {
       if (affine_) {
         const auto [scale, shift] = scale_and_shift(b, c);
         float raw[N];
-        read(x_, {b, c, y, 0, 1, N}, raw, planar(N));
+        read_row_(b, c, y, raw);
         Vec by_scale = {}, by_shift = {};
         for (int i = 0; i < N; i += kLanes) {
           const Vec x = load(raw + i);
@@ -253,7 +284,7 @@ class PlaneSpectrum {
     *grad_affine->at<float>(b, 1, c) = grad_shift;
   }
 
-  const Tensor& x_;
+  PlaneReader read_row_;
   const MaybeTensor& affine_;
   Buffer<> pixels_{N * kPitch};
   Buffer<Complex> spectrum_{kStrips * N}, line_{N}, between_{N + fft::Plan<N>::kFirst};
@@ -280,13 +311,13 @@ void for_each_job(const Tensor& x, const MaybeTensor& affine, const Tensor& weig
     };
     switch (x.size[2]) {
       case 64:
-        return run(PlaneSpectrum<64>(x, affine));
+        return run(PlaneSpectrum<64>(x, affine, per_group));
       case 128:
-        return run(PlaneSpectrum<128>(x, affine));
+        return run(PlaneSpectrum<128>(x, affine, per_group));
       case 256:
-        return run(PlaneSpectrum<256>(x, affine));
+        return run(PlaneSpectrum<256>(x, affine, per_group));
       case 512:
-        return run(PlaneSpectrum<512>(x, affine));
+        return run(PlaneSpectrum<512>(x, affine, per_group));
       default:
         throw std::logic_error("no CPU kernel for this size");
     }

@@ -2,9 +2,14 @@
 
 import functools
 import importlib
+import sys
+from pathlib import Path
 from types import ModuleType
 
 import torch
+
+# Python started in a clone imports this folder, but `pip install .` built into the installed one.
+__path__ += [str(Path(entry, "s2f_kernels", "native")) for entry in sys.path]
 
 
 def level() -> str:
@@ -17,6 +22,10 @@ def level() -> str:
 @functools.cache
 def library() -> ModuleType:
     return importlib.import_module(f"{__name__}.cpu_{level()}")
+
+
+def folder() -> Path:
+    return Path(str(library().__file__)).parent
 
 
 def parts(*shape: int) -> torch.Tensor:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, NoReturn, TypeVar
 
@@ -55,6 +56,15 @@ def under_autocast(x: Tensor) -> bool:
 def result_dtype(x: Tensor) -> torch.dtype:
     """The dtype that a conv of x has."""
     return torch.get_autocast_dtype(x.device.type) if under_autocast(x) else x.dtype
+
+
+def in_float32(form: Callable[..., Tensor], x: Tensor, *others: Tensor | None) -> Tensor:
+    """Runs a stock high-pass filter wide and rounds its result: in half precision it cancels."""
+    dtype = result_dtype(x)
+    if dtype.itemsize > 2:
+        return form(x, *others)
+    with torch.autocast(x.device.type, enabled=False) if under_autocast(x) else nullcontext():
+        return form(*(t if t is None else t.float() for t in (x, *others))).to(dtype)
 
 
 def operator(fake: Callable[..., Any], suffix: str = "") -> Callable[[Function], Function]:

@@ -101,3 +101,14 @@ def test_gains():
     release.weight.data *= 1e-3
     gain = torch.sigmoid(release.weight.flatten() * spectral_energy(x, release.mask, True))
     torch.testing.assert_close(release(x), x * gain[..., None, None])
+
+
+@on(["cpu", *LOWER_LEVELS])
+@pytest.mark.parametrize("channels", [6, 8, 12, 32])
+@pytest.mark.parametrize("case", [c for c in CASES if "energy" in c.name], ids=lambda c: c.name)
+def test_channels_last_planes_are_read_in_bundles(device, channels, case):
+    x, *rest = case.inputs(torch.float32, device, Size(2, channels, 64, 64))
+    x = x.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+    forward, backward = errors(case, [x, *rest])
+    assert forward <= 1e-5
+    assert backward <= 1e-4

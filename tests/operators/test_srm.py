@@ -88,3 +88,14 @@ def test_output_may_be_changed_in_place():
     (grad,) = torch.autograd.grad(module(x).relu_().sum(), module.weight)
     expected = reference.srm_conv(x, module.weight, module.bias).relu().sum()
     assert relative_error(grad, torch.autograd.grad(expected, module.weight)[0]) < 1e-5
+
+
+@on(["stock"])
+def test_devices_without_kernels_keep_smooth_views_digits_too(device, poor_views):
+    views, weight = poor_views[::8, :, :64, :64], nn.SRMConv2d(3, 32).weight.detach()
+    with torch.autocast(device, torch.bfloat16):
+        results = srm(views), srm_conv(views, weight)
+    expected = reference.srm(views.double()), reference.srm_conv(views.double(), weight.double())
+    for result, wanted in zip(results, expected, strict=True):
+        assert result.dtype == torch.bfloat16
+        assert max(map(relative_error, result, wanted)) <= 1e-2

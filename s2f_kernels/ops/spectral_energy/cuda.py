@@ -1,13 +1,14 @@
 """Compiles csrc/cuda/spectral_energy.cu through CuPy at first use, and launches it."""
 
 import functools
-from importlib import resources
 from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
 import torch
 from torch import Tensor
+
+from s2f_kernels import native
 
 OPTIONS = ("-std=c++17",)
 _ELEMENTS = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
@@ -30,7 +31,7 @@ SHAPES = {
 
 def source() -> str:
     """One text, header included, so that CuPy's cache key covers all of it."""
-    folder = resources.files("s2f_kernels.native")
+    folder = native.folder()
     header = (folder / "fft.h").read_text().replace("#pragma once", "")
     return (folder / "spectral_energy.cu").read_text().replace('#include "../fft.h"', header)
 

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from s2f_kernels.ops.checks import check_tensor
-from s2f_kernels.ops.dispatch import differentiate, has_kernel, kernels, operator, result_dtype
+from s2f_kernels.ops.dispatch import (
+    differentiate,
+    has_kernel,
+    in_float32,
+    kernels,
+    operator,
+    result_dtype,
+)
 from s2f_kernels.ops.srm import reference
 from s2f_kernels.ops.srm.bank import FILTERS
 
@@ -14,7 +21,7 @@ from s2f_kernels.ops.srm.bank import FILTERS
 def srm(x: Tensor) -> Tensor:
     """[B,30·C,H,W] from [B,C,H,W]. Channel 30·c + k is filter k on channel c, zero-padded."""
     check_tensor("x", x, "BCHW")
-    return _srm(x, result_dtype(x)) if has_kernel(x) else reference.srm(x)
+    return _srm(x, result_dtype(x)) if has_kernel(x) else in_float32(reference.srm, x)
 
 
 def _empty_residuals(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,6 +11,7 @@ from s2f_kernels.ops.dispatch import (
     differentiate,
     has_kernel,
     if_needed,
+    in_float32,
     kernels,
     operator,
     or_none,
@@ -19,9 +20,10 @@ from s2f_kernels.ops.dispatch import (
     under_autocast,
 )
 from s2f_kernels.ops.srm.bank import FILTERS
-from s2f_kernels.ops.srm_conv import reference, stock
+from s2f_kernels.ops.srm_conv import stock
 from s2f_kernels.ops.srm_conv.fold import fold, unfold
-from s2f_kernels.ops.statistics import OutputGradient, empty_sums
+from s2f_kernels.ops.srm_conv.reference import normalise
+from s2f_kernels.ops.statistics import OutputGradient, channel_sums, empty_sums
 
 
 def srm_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -32,7 +34,7 @@ def srm_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is not None:
         check_tensor("bias", bias, (weight.shape[0],), dtypes, x.device)
     if not has_kernel(x):
-        return stock.srm_conv(x, weight, bias)
+        return in_float32(stock.srm_conv, x, weight, bias)
     return _srm_conv(x, weight, bias, [], [], result_dtype(x), False)[0]
 
 
@@ -46,7 +48,8 @@ def stem(
     check_tensor("x", x, ("B", len(mean) or "C", "H", "W"), PIXELS)
     check_tensor("weight", weight, ("O", FILTERS * x.shape[1], 3, 3), device=x.device)
     if not has_kernel(weight):
-        return reference.stem(x, weight, mean, std, with_sums)
+        y = srm_conv(normalise(x, mean, std, weight.dtype), weight)
+        return y, channel_sums(y) if with_sums else None
     x = x.float() if x.dtype == torch.float64 else x
     y, sums = _srm_conv(x, weight, None, mean, std, result_dtype(weight), with_sums)
     return y, sums if with_sums else None
