@@ -64,6 +64,16 @@ S2F_INLINE void convert(const Source& source, Target& target) {
   }
 }
 
+// Streams a run's whole cache lines. Its ends share a line with other runs, and are stored.
+S2F_INLINE void stream_run(const float* source, Streamed* target, Index count) {
+  constexpr Index kLine = 16;
+  const Index head = std::min<Index>(-uintptr_t(target) / sizeof(float) % kLine, count);
+  const Index tail = count - (count - head) % kLine;
+  if (head) std::memcpy(target, source, head * sizeof(float));
+  for (Index j = head; j < tail; j += kLanes) store(target + j, load(source + j));
+  if (tail < count) std::memcpy(target + tail, source + tail, (count - tail) * sizeof(float));
+}
+
 // A run's last vector overlaps the one before it, so no access leaves the block.
 template <class Source, class Target>
 void copy_block(const Source* source, Block from, Target* target, Block to, Block shape) {
@@ -75,8 +85,12 @@ void copy_block(const Source* source, Block from, Target* target, Block to, Bloc
   if (vector_loads && to.inner == 1) {
     const Index last = shape.inner - kLanes;
     for (Index i = 0; i < shape.outer; ++i, source += from.outer, target += to.outer) {
-      for (Index j = 0; j < last; j += kLanes) store(target + j, load(source + j));
-      store(target + last, load(source + last));
+      if constexpr (std::is_same_v<Target, Streamed>) {
+        stream_run(source, target, shape.inner);
+      } else {
+        for (Index j = 0; j < last; j += kLanes) store(target + j, load(source + j));
+        store(target + last, load(source + last));
+      }
     }
   } else if (vector_loads && to.outer == 1 && shape.outer >= kLanes) {
     for (Index outer = 0; outer < shape.outer; outer += kLanes) {
@@ -124,10 +138,12 @@ inline void read(const Tensor& t, const Span& s, float* buffer, Block layout) {
   });
 }
 
-// Whether an output is too large to stay in cache, and is written in whole cache lines.
+// Whether an output is too large to stay in cache, and is written mostly in whole cache lines.
 inline bool is_streamed(const Tensor& t, Block layout) {
   const bool by_row = t.stride[3] == 1, transposing = by_row != (layout.inner == 1);
-  const bool whole_lines = t.size[by_row ? 3 : 1] % 16 == 0 && (kLanes == 16 || !transposing);
+  const bool long_rows = by_row && !transposing && t.size[3] >= 96;
+  const bool whole_lines =
+      long_rows || (t.size[by_row ? 3 : 1] % 16 == 0 && (kLanes == 16 || !transposing));
   return t.dtype == Dtype::float32 && whole_lines && t.size[0] * t.stride[0] >= 2 << 20;
 }
 

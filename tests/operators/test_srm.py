@@ -99,3 +99,10 @@ def test_devices_without_kernels_keep_smooth_views_digits_too(device, poor_views
     for result, wanted in zip(results, expected, strict=True):
         assert result.dtype == torch.bfloat16
         assert max(map(relative_error, result, wanted)) <= 1e-2
+
+
+@on(["cpu", *LOWER_LEVELS])
+@pytest.mark.parametrize("width", [97, 200, 256])
+def test_large_outputs_that_bypass_the_cache_equal_small_ones(device, width):
+    x = torch.randn(6, 3, 48, width)
+    assert torch.equal(srm(x), torch.cat([srm(image) for image in x.split(1)]))
