@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from s2f_kernels.cases import relative_error
+
 
 def random_views(batch=2, size=32):
     return torch.randint(0, 256, (batch, 2, 3, size, size), dtype=torch.uint8)
@@ -15,11 +17,6 @@ def loss_of(logits):
 
 def gradients_of(model):
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
-
-
-def relative_error(got, expected):
-    got, expected = got.detach().double(), expected.detach().double()
-    return float((got - expected).norm() / expected.norm().clamp_min(1e-300))
 
 
 def assert_gradients_close(got, expected, tolerance=2e-2):

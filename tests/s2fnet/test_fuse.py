@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from examples.public_models import PatchCraft, Release
+from s2f_kernels.cases import relative_error
 from s2fnet import FuseError, S2FNet, fuse
 from tests.agreement import (
     assert_gradients_close,
@@ -22,7 +23,6 @@ from tests.agreement import (
     gradients_of,
     loss_of,
     random_views,
-    relative_error,
 )
 
 pytestmark = pytest.mark.filterwarnings("error:running the model's own")

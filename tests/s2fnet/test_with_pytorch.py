@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from s2f_kernels.cases import relative_error
 from s2fnet import PatchCraft, S2FNet
 from tests.agreement import (
     assert_gradients_close,
@@ -16,7 +17,6 @@ from tests.agreement import (
     gradients_of,
     loss_of,
     random_views,
-    relative_error,
 )
 
 SIZE = 64
