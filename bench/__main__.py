@@ -15,7 +15,7 @@ from rich.markdown import Markdown
 from bench import table
 from bench.measure import DEVICE, bytes_per_second, flops_per_second
 from s2f_kernels import native
-from s2fnet.check import versions
+from s2f_kernels.selftest import versions
 
 # Without these, page faults on fresh memory inflate the baselines up to threefold.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from s2f_kernels.nn import initial_mask
-from s2f_kernels.ops.srm.reference import WEIGHT
+from s2f_kernels.reference import SRM_WEIGHT
 
 MEAN = torch.tensor([0.485, 0.456, 0.406])[:, None, None]
 STD = torch.tensor([0.229, 0.224, 0.225])[:, None, None]
@@ -22,7 +22,7 @@ class HighPass(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.hpf = nn.Conv2d(1, 30, 5, padding=2, bias=False)
-        self.hpf.weight = nn.Parameter(WEIGHT.clone(), requires_grad=False)
+        self.hpf.weight = nn.Parameter(SRM_WEIGHT.clone(), requires_grad=False)
 
     def forward(self, planes: Tensor) -> Tensor:
         return self.hpf(planes)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from s2f_kernels.ops.checks import PIXELS, check_choice, check_positive, check_tensor
+from s2f_kernels.checks import PIXELS, check_choice, check_positive, check_tensor
 from s2f_kernels.ops.smash.op import smash
 from s2f_kernels.ops.smash.origins import sample_origins
 from s2f_kernels.ops.spectral_energy.op import spectral_energy

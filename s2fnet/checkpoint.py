@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from s2f_kernels.ops.srm.reference import WEIGHT
+from s2f_kernels.reference import SRM_WEIGHT
 from s2fnet.files import atomic_write
 from s2fnet.layouts import LAYOUTS, PATCHCRAFT, PUBLIC_SIZE, RELEASE, is_standard_bank
 from s2fnet.model import Detector, PatchCraft, Patches, S2FNet
@@ -123,7 +123,7 @@ def _public_content(model: Detector, state: State) -> dict[str, Any]:
         )
     layout = RELEASE if isinstance(model, S2FNet) else PATCHCRAFT
     renamed = {layout.their_key(key): value for key, value in state.items()}
-    content: dict[str, Any] = {layout.entry: {layout.bank_key: WEIGHT, **renamed}}
+    content: dict[str, Any] = {layout.entry: {layout.bank_key: SRM_WEIGHT, **renamed}}
     implied = Patches.for_size(model.size if layout is RELEASE else PUBLIC_SIZE)
     if model.patches != implied:  # their layout has no place for this
         content["s2fnet"] = _view_settings(model)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from s2fnet.float32 import without_tf32
+from s2f_kernels.precision import without_tf32
 from s2fnet.settings import Precision, require, require_choice
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from s2f_kernels.ops.srm.reference import WEIGHT
+from s2f_kernels.reference import SRM_WEIGHT
 from s2fnet.fused import POOR, RICH
 from s2fnet.model import Detector, PatchCraft, S2FNet
 
@@ -100,12 +100,12 @@ def layout_of(module: nn.Module) -> Layout | None:
 
 
 with torch.inference_mode(False):
-    _BANKS = torch.stack([WEIGHT, WEIGHT.half().float(), WEIGHT.bfloat16().float()])
+    _BANKS = torch.stack([SRM_WEIGHT, SRM_WEIGHT.half().float(), SRM_WEIGHT.bfloat16().float()])
 
 
 def is_standard_bank(weight: Tensor) -> Tensor:
     """Whether these are the 30 SRM filters, perhaps rounded to half precision. No host sync."""
-    if weight.shape != WEIGHT.shape:
+    if weight.shape != SRM_WEIGHT.shape:
         return torch.tensor(False)
     errors = weight.detach().float() - _BANKS.to(weight.device, non_blocking=True)
     return errors.abs().amin(0).amax() <= 1e-6

@@ -7,23 +7,18 @@ from itertools import islice
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor, nn
 
 from s2f_kernels import reference
+from s2f_kernels.checks import PIXELS, check_choice, check_positive, check_tensor
+from s2f_kernels.fused import Branch, Gate, Wiring, fused_features, serves
 from s2f_kernels.nn import VARIANTS, FrequencyAttention, Smash, SRMConv2d
-from s2f_kernels.ops.checks import PIXELS, check_choice, check_positive, check_tensor
-from s2f_kernels.ops.dispatch import family
-from s2f_kernels.ops.srm_conv.reference import normalise
-from s2fnet.float32 import without_tf32
+from s2f_kernels.precision import without_tf32
+from s2f_kernels.reference import normalise
 from s2fnet.fused import (
     POOR,
     RICH,
-    Branch,
-    Gate,
-    Wiring,
-    fused_features,
     has_global_hooks,
     in_units_of,
     is_hooked,
@@ -109,12 +104,11 @@ class Detector(nn.Module):
             raise ValueError(f"views must be on the model's device, {device}, got {views.device}")
         _check_pixel_range(views)
         mean, std = in_units_of(views, self.mean), in_units_of(views, self.std)
-        # Without kernels, torch's own BatchNorm is faster than the fused pass's references.
-        if self.fused and family(device) != "stock" and self._layers_can_be_skipped():
+        if self.fused and serves(device) and self._layers_can_be_skipped():
             return fused_features(self._wiring(mean, std), views)
         x = self._join(*normalise(views, mean, std, dtype).unbind(1))
         for index, stage in enumerate(self.stages):
-            x = stage(F.avg_pool2d(x, 3, stride=2, padding=1) if index else x)
+            x = stage(reference.average_pool(x) if index else x)
         return x.mean((2, 3))
 
     def transform(self, seed: int | None = None) -> Smash:

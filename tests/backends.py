@@ -7,7 +7,7 @@ import torch
 
 from s2f_kernels import native
 from s2f_kernels.ops import dispatch
-from s2fnet.float32 import without_tf32
+from s2f_kernels.precision import without_tf32
 from tests.emulation.gpu import emulated_gpu
 
 _LEVELS = ["default", "avx2", "avx512"]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def check(device: options.Device = None) -> None:
     """Compare each operator with its reference, and print versions for a bug report."""
-    from s2fnet.check import versions
+    from s2f_kernels.selftest import versions
     from s2fnet.devices import pick_device
 
     with terminal():
@@ -25,7 +25,7 @@ def check(device: options.Device = None) -> None:
 
 
 def _show_checks(device: "torch.device") -> None:
-    from s2fnet.check import run_checks
+    from s2f_kernels.selftest import run_checks
 
     checks = run_checks(device)
     shown = table(f"operator on {device}", "back end", "error", "limit", "", names=2)

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from s2f_kernels import sample_origins, smash, texture_diversity
+from s2f_kernels.checks import check_fits
 from s2f_kernels.nn import Smash
-from s2f_kernels.ops.smash.origins import check_fits
 from s2fnet.folders import PathLike
 from s2fnet.images import read_image
 from s2fnet.plots import new_figure, plain, show

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from scipy import fft
 from torch import Tensor
 
-from s2f_kernels.ops.smash.origins import check_fits
+from s2f_kernels.checks import check_fits
 from s2fnet.folders import CLASS_NAMES, FAKE, REAL
 from s2fnet.plots import diverging, new_figure, plain, show
 from s2fnet.plots.sample import Sample

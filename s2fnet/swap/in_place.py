@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from s2f_kernels.ops.checks import PIXELS, check_tensor
-from s2f_kernels.ops.srm_conv.reference import normalise
+from s2f_kernels.checks import PIXELS, check_tensor
+from s2f_kernels.reference import normalise
 from s2fnet.layouts import LAYOUTS, Layout, is_standard_bank, layout_of
 from s2fnet.model import Detector
 from s2fnet.swap.checks import FuseError, Glue, obstacle

@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from s2f_kernels import spectral_energy, srm
+from s2f_kernels import reference, spectral_energy, srm
 from s2f_kernels.nn import channel_gain
 from s2fnet.layouts import Layout
 from s2fnet.swap.checks import FuseError
@@ -83,7 +82,7 @@ def junctions(
     for path in layout.stages:
         taken, given = next_call(path)
         yield f"{step} before {path}", taken, expected
-        step, expected = "the pooling", F.avg_pool2d(given.relu(), 3, stride=2, padding=1)
+        step, expected = "the pooling", reference.average_pool(given.relu())
     features, output = next_call(layout.head)
     yield f"the global mean before {layout.head}", features, given.relu().mean((2, 3))
     yield f"what follows {layout.head}", logits, output

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from s2fnet.fused import Branch, Gate, Wiring, fused_features, in_units_of
+from s2f_kernels.fused import Branch, Gate, Wiring, fused_features
+from s2fnet.fused import in_units_of
 from s2fnet.layouts import Layout
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from s2f_kernels.batch_norm import needs_sums
-from s2fnet.float32 import without_tf32
+from s2f_kernels.fused import needs_sums
+from s2f_kernels.precision import without_tf32
 from s2fnet.layouts import PUBLIC_SIZE, Layout
 from s2fnet.swap.checks import FuseError
 from s2fnet.swap.junctions import junctions, tracing

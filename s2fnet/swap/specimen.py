@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from s2f_kernels.ops.srm.reference import WEIGHT
+from s2f_kernels.reference import SRM_WEIGHT
 from s2fnet.layouts import Layout
 from s2fnet.swap.parts import find
 
@@ -18,7 +18,7 @@ def specimen_of(model: nn.Module, layout: Layout) -> nn.Module:
     bank = find(specimen, layout.bank_key).requires_grad_(False)
     with torch.no_grad():
         if find(model, layout.bank_key).element_size() == 2:
-            bank.copy_(WEIGHT)  # its rounding is no greater than the model's own
+            bank.copy_(SRM_WEIGHT)  # its rounding is no greater than the model's own
         for tensor in (*specimen.parameters(), *specimen.buffers()):
             if tensor is not bank and tensor.is_floating_point():
                 tensor.add_(0.1)  # an added part may start out as the identity

@@ -7,8 +7,8 @@ from PIL import Image
 from torch import nn
 
 from s2f_kernels.cases import relative_error
+from s2f_kernels.selftest import run_checks
 from s2fnet import PatchCraft, S2FNet
-from s2fnet.check import run_checks
 from tests.backends import CUDA, using
 
 

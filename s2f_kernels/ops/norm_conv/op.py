@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from s2f_kernels.ops.checks import check_tensor
+from s2f_kernels.checks import check_tensor
 from s2f_kernels.ops.dispatch import (
     differentiate,
     has_kernel,

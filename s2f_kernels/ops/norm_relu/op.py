@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from s2f_kernels.ops.checks import check_tensor
+from s2f_kernels.checks import check_tensor
 from s2f_kernels.ops.dispatch import differentiate, has_kernel, kernels, operator, refuse_derivative
 from s2f_kernels.ops.norm_relu import reference
 from s2f_kernels.ops.norm_relu.reference import Activated, check_affine

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from s2f_kernels.ops.checks import check_tensor
+from s2f_kernels.checks import check_tensor
 
 
 class Activated(NamedTuple):
@@ -24,9 +24,14 @@ def check_affine(x: Tensor, affine: Tensor) -> None:
     check_tensor("affine", affine, (x.shape[0], 2, x.shape[1]), (dtype,), x.device)
 
 
+def average_pool(x: Tensor) -> Tensor:
+    """AvgPool2d(3, stride=2, padding=1)."""
+    return F.avg_pool2d(x, 3, stride=2, padding=1)
+
+
 def norm_relu(
     x: Tensor, affine: Tensor, low: float = 0.0, high: float = math.inf, pool: bool = False
 ) -> Tensor:
     scale, shift = affine[..., None, None].unbind(1)
     activated = F.hardtanh(x * scale + shift, low, high)
-    return (F.avg_pool2d(activated, 3, stride=2, padding=1) if pool else activated).to(x.dtype)
+    return (average_pool(activated) if pool else activated).to(x.dtype)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from s2f_kernels.ops.checks import PIXELS, check_positive, check_tensor
-from s2f_kernels.ops.smash.origins import check_fits
+from s2f_kernels.checks import PIXELS, check_fits, check_positive, check_tensor
 
 Images = Tensor | Sequence[Tensor]
 

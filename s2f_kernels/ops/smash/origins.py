@@ -6,14 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from s2f_kernels.ops.checks import check_positive
-
-
-def check_fits(height: int, width: int, patch: int, name: str = "the image") -> None:
-    if height < patch or width < patch:
-        raise ValueError(
-            f"{name} is {height}×{width} (height×width), smaller than a {patch}×{patch} patch"
-        )
+from s2f_kernels.checks import check_fits, check_positive
 
 
 @functools.lru_cache(maxsize=8)

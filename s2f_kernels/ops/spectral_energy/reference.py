@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from s2f_kernels.ops.checks import check_tensor
+from s2f_kernels.checks import check_tensor
 from s2f_kernels.ops.norm_relu.reference import norm_relu
 
 

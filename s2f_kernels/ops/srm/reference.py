@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from s2f_kernels.ops.checks import check_tensor
+from s2f_kernels.checks import check_tensor
 from s2f_kernels.ops.srm.bank import BANK, FILTERS
 
 with torch.inference_mode(False):

@@ -43,3 +43,10 @@ def check_positive(**values: int) -> None:
 def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+
+
+def check_fits(height: int, width: int, patch: int, name: str = "the image") -> None:
+    if height < patch or width < patch:
+        raise ValueError(
+            f"{name} is {height}×{width} (height×width), smaller than a {patch}×{patch} patch"
+        )

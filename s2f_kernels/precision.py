@@ -1,15 +1,34 @@
-"""Full float32 arithmetic, whatever torch's settings allow."""
+"""Whether float32 products may be rounded to TF32, the 10-bit format of tensor cores."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
+_thread = threading.local()
+
+
+def allows_tf32() -> bool:
+    """Our convs follow the setting for cuDNN's, since those are what they replace."""
+    backends: Any = torch.backends
+    return not getattr(_thread, "exact", False) and backends.cudnn.conv.fp32_precision == "tf32"
+
+
+@contextmanager
+def exact_kernels() -> Iterator[None]:
+    """Keeps TF32 out of our kernels, on this thread alone. torch's own are not affected."""
+    before, _thread.exact = getattr(_thread, "exact", False), True
+    try:
+        yield
+    finally:
+        _thread.exact = before
+
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """torch lets cuDNN use TF32 by default, which moves logits. oneDNN can be told to as well."""
+    """Keeps TF32 out of torch's operators too. That changes settings of the whole process."""
     backends: Any = torch.backends
     with ExitStack() as stack:
         for setting in (

@@ -11,7 +11,7 @@ from s2f_kernels import native, reference, sample_origins, smash
 from s2f_kernels.cases import CASES, Case, errors, relative_error, tolerances
 from s2f_kernels.ops.dispatch import family
 from s2f_kernels.ops.spectral_energy.op import uses_kernel
-from s2fnet.float32 import without_tf32
+from s2f_kernels.precision import without_tf32
 
 _PACKAGES = ("s2f-kernels", "torch", "triton", "cupy-cuda12x", "cupy-cuda13x", "numpy", "pillow")
 
