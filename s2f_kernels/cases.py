@@ -1,4 +1,4 @@
-"""Each operator beside its reference, with inputs. `s2fnet check` and the tests run these."""
+"""Each operator beside its reference, and a small network. `s2fnet check` and the tests run these."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,20 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import s2f_kernels as ours
 from s2f_kernels import reference
-from s2f_kernels.ops.norm_conv import op as norm_conv
-from s2f_kernels.ops.norm_conv import reference as norm_conv_reference
-from s2f_kernels.ops.norm_relu import op as norm_relu
-from s2f_kernels.ops.norm_relu import reference as norm_relu_reference
-from s2f_kernels.ops.norm_relu.reference import Activated
-from s2f_kernels.ops.spectral_energy import op as spectral_energy
-from s2f_kernels.ops.spectral_energy import reference as spectral_energy_reference
-from s2f_kernels.ops.spectral_energy.reference import widened
-from s2f_kernels.ops.srm_conv import op as srm_conv
-from s2f_kernels.ops.srm_conv import reference as srm_conv_reference
+from s2f_kernels.fused import Branch, Gate, Wiring
+from s2f_kernels.ops.comparison import relative_error
 
 
 class Size(NamedTuple):
@@ -66,29 +58,8 @@ def _on_patches(function: Callable[..., Tensor], images: Tensor, **options: int)
     return function(images, origins, patch, **options)
 
 
-def _affine(size: Size) -> tuple[int, ...]:
-    return size.batch, 2, size.channels
-
-
 def _mask(size: Size) -> tuple[int, ...]:
     return math.gcd(size.channels, 2), size.height, size.width
-
-
-def _stem(function: Callable[..., Any], x: Tensor, weight: Tensor) -> Any:
-    channels = range(x.shape[1])
-    return function(x, weight, [0.1 * c for c in channels], [0.5 + c for c in channels], True)
-
-
-def _two_sources(function: Callable[..., Any], x: Tensor, *rest: Tensor) -> Any:
-    other, affine, other_affine, weight = rest
-    sources = [(x, widened(affine)), (other, widened(other_affine))]
-    return function([Activated(*source, -1.0, 1.5) for source in sources], weight, True)
-
-
-def _with_affine(
-    function: Callable[..., Any], x: Tensor, affine: Tensor, *rest: Any, **kw: Any
-) -> Any:
-    return function(x, widened(affine), *rest, **kw)
 
 
 CASES = [
@@ -117,75 +88,13 @@ CASES = [
         Size(2, 2, 3, 19),
     ),
     Case(
-        "stem",
-        srm_conv.stem,
-        srm_conv_reference.stem,
-        lambda s: [s, (32, 30 * s.channels, 3, 3)],
-        Size(1, 3, 4, 18),
-        _stem,
-    ),
-    Case(
         "spectral_energy",
         ours.spectral_energy,
         reference.spectral_energy,
         lambda s: [s, _mask(s)],
         Size(2, 4, 64, 64),
     ),
-    Case(
-        "activated_energy",
-        spectral_energy.activated_energy,
-        spectral_energy_reference.activated_energy,
-        lambda s: [s, _affine(s), _mask(s)],
-        Size(2, 2, 64, 64),
-        _with_affine,
-    ),
-    Case(
-        "norm_relu",
-        norm_relu.norm_relu,
-        norm_relu_reference.norm_relu,
-        lambda s: [s, _affine(s)],
-        Size(2, 32, 5, 18),
-        _with_affine,
-    ),
-    Case(
-        "norm_relu_pool",
-        norm_relu.norm_relu,
-        norm_relu_reference.norm_relu,
-        lambda s: [s, _affine(s)],
-        Size(2, 19, 10, 21),
-        partial(_with_affine, pool=True),
-    ),
-    Case(
-        "norm_conv",
-        norm_conv.norm_conv,
-        norm_conv_reference.norm_conv,
-        lambda s: [s, s, _affine(s), _affine(s), (20, 2 * s.channels, 3, 3)],
-        Size(2, 17, 9, 18),
-        _two_sources,
-    ),
-    Case(
-        "norm_conv_plain",
-        norm_conv.norm_conv,
-        norm_conv_reference.norm_conv,
-        lambda s: [s, (32, s.channels, 3, 3)],
-        Size(2, 32, 8, 16),
-        lambda function, x, weight: function([Activated(x, None)], weight, False),
-    ),
 ]
-
-
-def tolerances(dtype: torch.dtype) -> tuple[float, float]:
-    """The largest relative errors of outputs and of gradients, with TF32 off."""
-    return (1e-5, 1e-4) if dtype in (torch.float32, torch.float64) else (1e-2, 1e-2)
-
-
-def relative_error(result: Tensor, expected: Tensor) -> float:
-    """‖result − expected‖ / ‖expected‖. Infinite for another shape, or for a NaN."""
-    if result.shape != expected.shape:
-        return math.inf
-    wanted = expected.detach().cpu().double()
-    error = (result.detach().cpu().double() - wanted).norm() / wanted.norm().clamp_min(1e-300)
-    return math.inf if error.isnan() else float(error)
 
 
 def gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -209,3 +118,48 @@ def errors(case: Case, inputs: Sequence[Tensor]) -> tuple[float, float]:
         for both in pairs
     )
     return forward, backward
+
+
+class Network(nn.Module):
+    """The fused pass's shape at any width and depth, with no parameter at its neutral start."""
+
+    def __init__(
+        self,
+        size: Size,
+        depths: Sequence[int] = (2, 1),
+        variants: Sequence[str] = ("paper", "release"),
+    ) -> None:
+        """`size` is that of a stem's output. A stem gets a gate of each variant, while they last."""
+        super().__init__()
+        self.size, self.variants, width = size, variants, size.channels
+        generator, groups = torch.Generator().manual_seed(0), _mask(size)[0]
+
+        def block(inputs: int, depth: int) -> nn.Sequential:
+            convs = [nn.Conv2d(inputs if i == 0 else width, width, 3, 1, 1) for i in range(depth)]
+            return nn.Sequential(*(m for c in convs for m in (c, nn.BatchNorm2d(width), nn.ReLU())))
+
+        with torch.random.fork_rng(devices=[]):
+            self.stems = nn.ModuleList([block(90, 1), block(90, 1)])
+            self.stages = nn.ModuleList(block(width << (i == 0), n) for i, n in enumerate(depths))
+        self.masks = nn.ParameterList(torch.empty(_mask(size)) for _ in variants)
+        self.gains = nn.ParameterList(
+            torch.empty(groups if v == "paper" else width) for v in variants
+        )
+        for name, tensor in self.state_dict().items():
+            noise = torch.randn(tensor.shape, generator=generator)
+            if tensor.ndim == 4:
+                tensor.copy_(noise / tensor[0].numel() ** 0.5)
+            elif tensor.is_floating_point():
+                tensor.copy_((noise / 4).exp() if name.endswith(("weight", "var")) else noise / 4)
+        for gain, variant in zip(self.gains, variants, strict=True):
+            gain.data.add_(1).mul_(4 if variant == "paper" else 4 / (size.height * size.width))
+
+    def views(self) -> Tensor:
+        shape = self.size.batch, 2, 3, self.size.height, self.size.width
+        views = torch.randint(256, shape, generator=torch.Generator().manual_seed(1))
+        return views.to(self.stems[0][0].weight.device, torch.uint8)  # type: ignore[index]
+
+    def wiring(self) -> Wiring:
+        gates = [*map(Gate, self.masks, self.gains, self.variants), None, None]
+        first, second = (Branch(1 - i, list(self.stems[i]), gates[i]) for i in range(2))  # type: ignore[call-overload]
+        return Wiring((first, second), list(self.stages), (120.3, 99.9, 140.5), (50.0, 60.0, 70.0))  # type: ignore[arg-type]

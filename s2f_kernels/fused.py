@@ -1,35 +1,22 @@
-"""The network on fused kernels, over the layers of any model that has its shape.
-
-Each conv writes its raw output and, in training, that output's channel sums. The BatchNorm,
-activation and gain that follow become a scale and a shift which the next kernel applies as it
-loads, so one tensor per layer is all that is ever written or saved.
-"""
+"""The network on fused kernels, over the layers of any model that has its shape."""
 
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from s2f_kernels.batch_norm import affine_of, needs_sums
-from s2f_kernels.nn import channel_gain
-from s2f_kernels.ops.dispatch import family
-from s2f_kernels.ops.norm_conv.op import norm_conv
-from s2f_kernels.ops.norm_relu.op import norm_relu
-from s2f_kernels.ops.norm_relu.reference import Activated
-from s2f_kernels.ops.spectral_energy.op import activated_energy
-from s2f_kernels.ops.srm_conv.op import stem
+from s2f_kernels.checks import NARROW, PIXELS, check_tensor
+from s2f_kernels.ops.batch_norm.reference import Norm
+from s2f_kernels.ops.dispatch import family, has_kernel, result_dtype
+from s2f_kernels.ops.fused_pass.layers import LOADED, POOLED, WRITTEN, Layer, Plan
+from s2f_kernels.ops.fused_pass.op import fused_pass
+from s2f_kernels.ops.gate.reference import Gate
+from s2f_kernels.ops.srm.bank import FILTERS
 
 __all__ = ["Branch", "Gate", "Wiring", "fused_features", "needs_sums", "serves"]
-
-
-class Gate(NamedTuple):
-    """One branch of LFA. It follows a ReLU."""
-
-    mask: Tensor
-    weight: Tensor
-    variant: str
 
 
 class Branch(NamedTuple):
@@ -48,37 +35,97 @@ class Wiring(NamedTuple):
     subtract: bool = False  # the first branch less the second, instead of both concatenated
 
 
-def serves(device: torch.device) -> bool:
-    """Whether the fused pass has kernels there. Elsewhere torch's own layers are faster."""
-    return family(device) != "stock"
+def serves(weight: Tensor) -> bool:
+    """Whether the pass has kernels, right now, for a model with this weight."""
+    return has_kernel(weight)
+
+
+def needs_sums(norm: nn.BatchNorm2d | nn.SyncBatchNorm) -> bool:
+    """Whether it uses the batch's statistics."""
+    return norm.training or norm.running_mean is None
 
 
 def fused_features(wiring: Wiring, views: Tensor) -> Tensor:
-    """The [B,C] input of the last layer, from views [B,2,3,H,W]."""
-    sources = [_branch(branch, views, wiring) for branch in wiring.branches]
+    """The [B,C] input of the last layer, from views [B,2,C,H,W]."""
+    check_tensor("views", views, ("B", 2, len(wiring.mean) or "C", "H", "W"), PIXELS)
+    layers = []
+    for view, (conv, norm, activation), gate in wiring.branches:
+        bounds = 0.0, math.inf
+        if isinstance(activation, nn.Hardtanh):
+            bounds = float(activation.min_val), float(activation.max_val)
+        lfa = gate and Gate(gate.mask, gate.weight.contiguous(), gate.variant)
+        layers.append(_layer(conv, norm, lfa, view, bounds, LOADED))
     for index, stage in enumerate(wiring.stages):
-        layers = list(stage)
-        for conv, norm in zip(layers[0::3], layers[1::3], strict=True):
-            weight = conv.weight
-            if wiring.subtract and len(sources) == 2:
-                weight = torch.cat([weight, -weight], dim=1)
-            # A training step's memory peaks in this layer's backward pass.
-            at_peak = index == 0 and conv is layers[-3]
-            y, sums = norm_conv(sources, weight, needs_sums(norm), release_output=at_peak)
-            affine = affine_of(norm, y, sums, conv.bias)
-            sources = [Activated(y, affine)]
-        sources = [Activated(norm_relu(y, affine, pool=index + 1 < len(wiring.stages)), None)]
+        modules, ending = list(stage), POOLED if index + 1 < len(wiring.stages) else WRITTEN
+        for start in range(0, len(modules), 3):
+            conv, norm = modules[start : start + 2]
+            last = start + 3 >= len(modules)
+            layers.append(
+                _layer(conv, norm, None, None, (0.0, math.inf), ending if last else LOADED)
+            )
+    if wiring.subtract:
+        layers[2] = layers[2]._replace(
+            weight=torch.cat([layers[2].weight, -layers[2].weight], dim=1)
+        )
+    _check(layers, views)
+    views = views.float() if views.dtype == torch.float64 else views
+    plan = Plan(layers, wiring.mean, wiring.std, result_dtype(layers[0].weight))
+    out = fused_pass(plan, views)
+    if family(out.device) != "cpu":
+        return out.mean((2, 3))
     # In float64, the order of this sum, which follows the batch size, leaves no trace.
-    return sources[0].x.mean((2, 3), dtype=torch.float64).to(y.dtype)
+    return out.mean((2, 3), dtype=torch.float64).to(out.dtype)
 
 
-def _branch(branch: Branch, views: Tensor, wiring: Wiring) -> Activated:
-    conv, norm, activation = branch.layers
-    y, sums = stem(views[:, branch.view], conv.weight, wiring.mean, wiring.std, needs_sums(norm))
-    affine = affine_of(norm, y, sums, conv.bias)
-    if branch.gate is not None:
-        gain = channel_gain(activated_energy(y, affine, branch.gate.mask), *branch.gate)
-        affine = affine * gain[:, None]  # no gain is negative, so it may go before the ReLU
-    if isinstance(activation, nn.Hardtanh):
-        return Activated(y, affine, float(activation.min_val), float(activation.max_val))
-    return Activated(y, affine, 0.0, math.inf)
+def _layer(
+    conv: Any,
+    norm: Any,
+    gate: Gate | None,
+    view: int | None,
+    bounds: tuple[float, float],
+    ending: int,
+) -> Layer:
+    frozen, group = not needs_sums(norm), ""
+    vectors = [v if v is None else v.contiguous() for v in (conv.bias, norm.weight, norm.bias)]
+    buffers: tuple[Any, ...] = None, None, None
+    if frozen:
+        buffers = norm.running_mean, norm.running_var, None
+    elif norm.training and norm.track_running_stats:
+        buffers = norm.running_mean, norm.running_var, norm.num_batches_tracked
+    if norm.training and isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized():
+        shared = norm.process_group or dist.group.WORLD
+        group = shared.group_name if shared.size() > 1 else ""
+    momentum = None if norm.momentum is None else float(norm.momentum)
+    settings = Norm(*vectors, *buffers, float(norm.eps), momentum)  # type: ignore[call-arg]
+    return Layer(conv.weight, settings, gate, view, *bounds, frozen, group, ending)
+
+
+def _check(layers: list[Layer], views: Tensor) -> None:
+    """Kernels trust these shapes with raw memory."""
+    device, (batch, _, channels, height, width) = views.device, views.shape
+    inputs, stem_width = FILTERS * channels, layers[0].weight.shape[0]
+    for index, layer in enumerate(layers):
+        name = f"conv {index + 1} of the model"
+        outputs = layer.weight.shape[0] if layer.view is None else stem_width
+        expected = [("weight", layer.weight, (outputs, inputs, 3, 3))]
+        expected += zip(_NORM_TENSORS, layer.norm, [(outputs,)] * 5, strict=False)
+        if layer.gate is not None:
+            groups = math.gcd(layer.gate.mask.shape[0], outputs)
+            per_channel = layer.gate.variant == "release"
+            expected.append(("LFA's mask", layer.gate.mask, (groups, height, width)))
+            gate_weight = layer.gate.weight.flatten() if per_channel else layer.gate.weight
+            expected.append(("LFA's weight", gate_weight, (outputs if per_channel else groups,)))
+        for part, tensor, shape in expected:
+            if tensor is None or (
+                tensor.shape == shape and tensor.device == device and tensor.dtype in NARROW
+            ):
+                continue
+            check_tensor(f"{part} ({name})", tensor, shape, NARROW, device)
+        if not layer.frozen and not layer.group and height * width == 1 and batch == 1:
+            raise ValueError(f"Expected more than 1 value per channel when training, at {name}")
+        inputs = inputs if index == 0 else 2 * outputs if index == 1 else outputs
+        if layer.ending == POOLED:
+            height, width = (height + 1) // 2, (width + 1) // 2
+
+
+_NORM_TENSORS = "bias", "BatchNorm's weight", "BatchNorm's bias", "running_mean", "running_var"

@@ -1,12 +1,12 @@
 """The operators as modules."""
 
-import math
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from s2f_kernels.checks import PIXELS, check_choice, check_positive, check_tensor
+from s2f_kernels.ops.gate.reference import channel_gain
 from s2f_kernels.ops.smash.op import smash
 from s2f_kernels.ops.smash.origins import sample_origins
 from s2f_kernels.ops.spectral_energy.op import spectral_energy
@@ -133,13 +133,3 @@ def initial_mask(size: int, band: str, variant: str) -> Tensor:
     if variant == "paper":
         return 0.5 * (distance if band == "high" else 1 - distance) + 0.5
     return 5 * (1 - distance if band == "high" else distance)
-
-
-def channel_gain(energy: Tensor, mask: Tensor, weight: Tensor, variant: str) -> Tensor:
-    """LFA's gain [B,C], never negative, from the energy [B,C] under `mask`."""
-    if variant == "release":
-        return torch.sigmoid(energy * weight.flatten())
-    grouped = energy.unflatten(1, (mask.shape[0], -1))
-    # The paper's E is about 1e7. W absorbs this constant, which makes it trainable.
-    gain = torch.relu(grouped.mean(2) / math.prod(mask.shape[1:]) * weight)
-    return gain[..., None].expand(grouped.shape).flatten(1)

@@ -1,14 +1,17 @@
-"""Runs every operator against its reference on one device, and lists versions for a bug report."""
+"""Checks the kernels against their references on one device, and lists versions for a bug report."""
 
 import platform
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from typing import NamedTuple
 
 import torch
 
 from s2f_kernels import native, reference, sample_origins, smash
-from s2f_kernels.cases import CASES, Case, errors, relative_error, tolerances
+from s2f_kernels.cases import CASES, Case, Network, Size, errors, gradients
+from s2f_kernels.fused import fused_features
+from s2f_kernels.ops.comparison import compared, relative_error, tolerances
 from s2f_kernels.ops.dispatch import family
 from s2f_kernels.ops.spectral_energy.op import uses_kernel
 from s2f_kernels.precision import without_tf32
@@ -40,19 +43,41 @@ def versions() -> dict[str, str]:
     return found
 
 
+class KernelMismatchError(RuntimeError):
+    """A kernel's result is not its reference's."""
+
+
+@contextmanager
+def verified() -> Iterator[None]:
+    """Compares every step that the kernels take inside, and raises if one was wrong."""
+    with compared(any_input=True) as comparisons:
+        yield
+    for step, error, tolerance in comparisons:
+        if error > tolerance:
+            raise KernelMismatchError(
+                f"the operator {step} is off from its reference by {error:.1e}, "
+                f"where {tolerance:.1e} is allowed"
+            )
+
+
 def run_checks(device: torch.device) -> list[Check]:
     """Outputs and gradients in float32. A kernel that fails is reported, and the rest still run."""
     with without_tf32():
-        return [*(check for case in CASES for check in _check(case, device)), _check_bytes(device)]
+        checks = [check for case in CASES for check in _check(case, device)]
+        return [*checks, _check_bytes(device), *_check_fused_pass(device)]
 
 
 def _backend(name: str, device: torch.device) -> str:
     kernels = family(device)
-    if "energy" in name and not uses_kernel(torch.empty(1, 1, 64, 64, device=device)):
+    if (
+        kernels != "stock"
+        and "energy" in name
+        and not uses_kernel(torch.empty(1, 1, 64, 64, device=device))
+    ):
         kernels = "stock"
     if kernels != "gpu":
         return f"C++ ({native.level()})" if kernels == "cpu" else "stock PyTorch"
-    return "CUDA C++" if "energy" in name else "Triton, cuDNN" if "norm_conv" in name else "Triton"
+    return "CUDA C++" if "energy" in name else "Triton"
 
 
 def _check(case: Case, device: torch.device) -> list[Check]:
@@ -78,3 +103,20 @@ def _check_bytes(device: torch.device) -> Check:
     except Exception as error:
         return Check(name, backend, float("nan"), 0.0, repr(error))
     return Check(name, backend, relative_error(views, reference.smash(image, origins)), 0.0)
+
+
+def _check_fused_pass(device: torch.device) -> list[Check]:
+    """The worst call of each step, in a training step and in inference."""
+    if family(device) == "stock":
+        return []
+    network, failures = Network(Size(2, 32, 64, 64)).to(device), []
+    with compared() as comparisons:
+        try:
+            features = fused_features(network.wiring(), network.views())
+            gradients([features], list(network.parameters()))
+            with torch.no_grad():
+                fused_features(network.eval().wiring(), network.views())
+        except Exception as error:
+            failures = [Check("fused pass", _backend("", device), float("nan"), 0.0, repr(error))]
+    worst = {c.step: c for c in sorted(comparisons, key=lambda c: (c.step, c.error))}
+    return [Check(c.step, _backend(c.step, device), *c[1:]) for c in worst.values()] + failures

@@ -104,7 +104,7 @@ class Detector(nn.Module):
             raise ValueError(f"views must be on the model's device, {device}, got {views.device}")
         _check_pixel_range(views)
         mean, std = in_units_of(views, self.mean), in_units_of(views, self.std)
-        if self.fused and serves(device) and self._layers_can_be_skipped():
+        if self.fused and serves(self.stages[0][0].weight) and self._layers_can_be_skipped():
             return fused_features(self._wiring(mean, std), views)
         x = self._join(*normalise(views, mean, std, dtype).unbind(1))
         for index, stage in enumerate(self.stages):

@@ -27,11 +27,25 @@ class ChannelSums {
     add_to(sums_ + padded_ + c, second);
   }
 
-  // Moves the sums into target[2][channels], whose rows are `pitch` apart.
-  void flush(double* target, Index pitch, Index channels) {
-    for (Index c = 0; c < channels; ++c) {
-      target[c] += sums_[c];
-      target[pitch + c] += sums_[padded_ + c];
+  // Adds a run's sum and sum of squares, from those of its differences from a pivot. With one of
+  // its values as the pivot, a large mean costs float32 no digits.
+  void add_about(Index c, double pivot, double count, double differences, double squares) {
+    sums_[c] += count * pivot + differences;
+    sums_[padded_ + c] += (count * pivot + 2 * differences) * pivot + squares;
+  }
+
+  void flush_to_moments(const Tensor& moments, double count, int part) {
+    for (Index c = 0; c < moments.size[1]; ++c) {
+      *moments.at<double>(0, c, part) = count;
+      *moments.at<double>(1, c, part) = sums_[c];
+      *moments.at<double>(2, c, part) = sums_[padded_ + c];
+    }
+  }
+
+  void flush_to_grad_sums(const Tensor& grad_sums, Index image, int part) {
+    for (Index c = 0; c < grad_sums.size[2]; ++c) {
+      *grad_sums.at<double>(image, 0, c, part) += sums_[c];
+      *grad_sums.at<double>(image, 1, c, part) += sums_[padded_ + c];
     }
     sums_.clear();
   }
@@ -41,17 +55,22 @@ class ChannelSums {
   Buffer<double> sums_;
 };
 
+// Rows of a [.., rows, C] tensor, padded to whole vectors.
+inline void read_rows(const float* source, Index rows, Index channels, float* target, Index pitch) {
+  for (Index row = 0; row < rows; ++row) {
+    std::copy_n(source + row * channels, channels, target + row * pitch);
+  }
+}
+
 class Activation {
  public:
   explicit Activation(const Activated& input)
-      : input_(input), padded_(padded_channels(input.x)), affine_(2 * padded_), sums_(padded_) {}
+      : input_(input), padded_(padded_channels(input.x)), affine_(3 * padded_), sums_(padded_) {}
 
   void start(Index image) {
     if (!input_.affine) return;
-    for (Index c = 0; c < input_.x.size[1]; ++c) {
-      affine_[c] = *input_.affine->at<float>(image, 0, c);
-      affine_[padded_ + c] = *input_.affine->at<float>(image, 1, c);
-    }
+    const float* own = input_.affine->at<float>(input_.affine->size[0] > 1 ? image : 0);
+    read_rows(own, 3, input_.x.size[1], affine_, padded_);
   }
 
   void apply(const float* raw, float* out, Index pixels, Index pitch) const {
@@ -71,11 +90,12 @@ class Activation {
     const Vec low = broadcast(input_.low), high = broadcast(input_.high);
     for (Index c = 0; c < padded_; c += kLanes) {
       const Vec scale = load(affine_ + c), shift = load(affine_ + padded_ + c);
+      const Vec centre = load(affine_ + kCentreRow * padded_ + c);
       Vec grad_scale = {}, grad_shift = {};
       for (Index i = c; i < pixels * padded_; i += padded_) {
         const Vec x = load(raw + i);
         const Vec passed = unless_clamped(load(grad + i), x * scale + shift, low, high);
-        grad_scale += passed * x;
+        grad_scale += passed * (x - centre);
         grad_shift += passed;
         store(grad + i, passed * scale);
       }
@@ -83,9 +103,8 @@ class Activation {
     }
   }
 
-  // Adds the affine's gradient so far to parts[part, image].
-  void flush(const Tensor& parts, int part, Index image) {
-    sums_.flush(parts.at<double>(part, image), parts.stride[2], input_.x.size[1]);
+  void flush(const Tensor& grad_sums, Index image, int part) {
+    sums_.flush_to_grad_sums(grad_sums, image, part);
   }
 
  private:
@@ -95,36 +114,48 @@ class Activation {
   ChannelSums sums_;
 };
 
-// Reads the whole gradient of a conv's output, with what flows back through its statistics.
+// What flows back to a conv's output y through its statistics: a constant, and a multiple of y.
+class Terms {
+ public:
+  Terms(const MaybeTensor& terms, Index pitch) : pitch_(pitch), terms_(2 * pitch) {
+    if (terms) read_rows(terms->at<float>(), 2, terms->size[1], terms_, pitch);
+  }
+
+  void add(const float* y, float* grad, Index pixels) const {
+    for (Index c = 0; c < pitch_; c += kLanes) {
+      const Vec constant = load(terms_ + c), slope = load(terms_ + pitch_ + c);
+      for (Index i = c; i < pixels * pitch_; i += pitch_) {
+        add_to(grad + i, constant + slope * load(y + i));
+      }
+    }
+  }
+
+ private:
+  Index pitch_;
+  Buffer<> terms_;
+};
+
+// Reads the whole gradient of a conv's output.
 class GradientReader {
  public:
   GradientReader(const OutputGradient& gradient, Index pixels)
       : pitch(padded_channels(gradient.grad)),
         gradient_(gradient),
-        terms_(2 * pitch),
-        y_(pixels * pitch) {
-    for (Index c = 0; gradient.grad_sums && c < gradient.grad.size[1]; ++c) {
-      terms_[c] = *gradient.grad_sums->at<double>(0, c);
-      terms_[pitch + c] = 2 * *gradient.grad_sums->at<double>(1, c);
-    }
-  }
+        terms_(gradient.terms, pitch),
+        y_(pixels * pitch) {}
 
   void operator()(Index image, Index y, Index x, Index pixels, float* row) const {
     const Span span = {image, 0, y, x, gradient_.grad.size[1], pixels};
     read(gradient_.grad, span, row, interleaved(pitch));
-    if (!gradient_.grad_sums) return;
+    if (!gradient_.terms) return;
     read(*gradient_.y, span, y_, interleaved(pitch));
-    for (Index c = 0; c < pitch; c += kLanes) {
-      const Vec constant = load(terms_ + c), slope = load(terms_ + pitch + c);
-      for (Index i = c; i < pixels * pitch; i += pitch) {
-        add_to(row + i, constant + slope * load(y_ + i));
-      }
-    }
+    terms_.add(y_, row, pixels);
   }
 
   const Index pitch;
 
  private:
   const OutputGradient& gradient_;
-  Buffer<> terms_, y_;
+  Terms terms_;
+  Buffer<> y_;
 };

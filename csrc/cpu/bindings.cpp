@@ -44,7 +44,7 @@ template <>
 struct type_caster<OutputGradient> {
   PYBIND11_TYPE_CASTER(OutputGradient, const_name("tuple"));
   bool load(handle source, bool) {
-    std::tie(value.grad, value.y, value.grad_sums) =
+    std::tie(value.grad, value.y, value.terms) =
         source.cast<std::tuple<Tensor, MaybeTensor, MaybeTensor>>();
     return true;
   }
@@ -56,6 +56,18 @@ struct type_caster<Activated> {
   bool load(handle source, bool) {
     std::tie(value.x, value.affine, value.low, value.high) =
         source.cast<std::tuple<Tensor, MaybeTensor, float, float>>();
+    return true;
+  }
+};
+
+template <>
+struct type_caster<Norm> {
+  PYBIND11_TYPE_CASTER(Norm, const_name("tuple"));
+  bool load(handle source, bool) {
+    using T = MaybeTensor;
+    std::tie(value.conv_bias, value.weight, value.bias, value.running_mean, value.running_var,
+             value.batches, value.eps, value.momentum) =
+        source.cast<std::tuple<T, T, T, T, T, T, double, std::optional<double>>>();
     return true;
   }
 };
@@ -85,4 +97,8 @@ PYBIND11_MODULE(S2F_MODULE, module) {
   module.def("norm_relu_backward", norm_relu_backward, without_gil);
   module.def("norm_conv", norm_conv, without_gil);
   module.def("norm_conv_backward", norm_conv_backward, without_gil);
+  module.def("batch_norm", batch_norm);
+  module.def("batch_norm_backward", batch_norm_backward);
+  module.def("gate", gate);
+  module.def("gate_backward", gate_backward);
 }

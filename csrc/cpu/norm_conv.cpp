@@ -199,12 +199,15 @@ class WeightGradient {
 
 void add_pixel_sums(const float* row, Index pixels, Index pitch, ChannelSums& sums) {
   for (Index c = 0; c < pitch; c += kLanes) {
+    const Vec pivot = load(row + pixels / 2 * pitch + c);
     Vec values = {}, squares = {};
     for (Index i = c; i < pixels * pitch; i += pitch) {
-      const Vec v = load(row + i);
+      const Vec v = load(row + i) - pivot;
       values += v, squares += v * v;
     }
-    sums.add(c, values, squares);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      sums.add_about(c + lane, pivot[lane], pixels, values[lane], squares[lane]);
+    }
   }
 }
 
@@ -218,7 +221,7 @@ Rows rows_around(RowWindow& window, Index top, Stage stage) {
 }  // namespace
 
 void norm_conv(const std::vector<Activated>& sources, const Tensor& weight, const Tensor& out,
-               const MaybeTensor& sum_parts, int threads) {
+               const MaybeTensor& moments, int threads) {
   const Index channels = sources[0].x.size[1], slot = padded_channels(sources[0].x);
   const Index inputs = slot * sources.size(), outputs = padded_channels(out);
   prefer_huge_pages(out);
@@ -233,6 +236,7 @@ void norm_conv(const std::vector<Activated>& sources, const Tensor& weight, cons
     std::vector<Activation> activations(sources.begin(), sources.end());
     RowWindow window(kWindow, row_size(out, inputs));
     ChannelSums sums(outputs);
+    Index count = 0;
     Prefetcher ahead;
     for_each_strip(out, begin, end, [&](const Strip& strip, Index first, Index last) {
       for (Activation& activation : activations) activation.start(strip.image);
@@ -255,20 +259,20 @@ void norm_conv(const std::vector<Activated>& sources, const Tensor& weight, cons
           for (const Activated& source : sources) strip.fetch_below(source.x, top, x, width, ahead);
           conv.run(rows, x, width, ahead);
           for (Index i = 0; i < kTile && top + i < last; ++i) {
-            if (sum_parts) add_pixel_sums(conv.result(i), width, outputs, sums);
+            if (moments) add_pixel_sums(conv.result(i), width, outputs, sums), count += width;
             write(out, {strip.image, 0, top + i, strip.left + x, out.size[1], width},
                   conv.result(i), interleaved(outputs));
           }
         }
       }
     });
-    if (sum_parts) sums.flush(sum_parts->at<double>(part), sum_parts->stride[1], out.size[1]);
+    if (moments) sums.flush_to_moments(*moments, count, part);
   });
 }
 
 void norm_conv_backward(const Activated& input, const Tensor& weight,
                         const OutputGradient& gradient, const MaybeTensor& grad_x,
-                        const MaybeTensor& affine_parts, const MaybeTensor& weight_parts,
+                        const MaybeTensor& grad_sums, const MaybeTensor& weight_parts,
                         int threads) {
   const Tensor& shape = input.x;
   const Index channels = shape.size[1];
@@ -327,7 +331,7 @@ void norm_conv_backward(const Activated& input, const Tensor& weight,
           }
         }
       }
-      if (affine_parts) activation.flush(*affine_parts, part, strip.image);
+      if (grad_sums) activation.flush(*grad_sums, strip.image, part);
     });
     if (grad_weight) grad_weight->flush();
   });

@@ -46,13 +46,15 @@ void norm_relu(const Activated& input, bool pool, const Tensor& out, int threads
   });
 }
 
-void norm_relu_backward(const Activated& input, bool pool, const Tensor& grad, const Tensor& grad_x,
-                        const Tensor& affine_parts, int threads) {
+void norm_relu_backward(const Activated& input, bool pool, const Tensor& grad,
+                        const MaybeTensor& terms, const MaybeTensor& grad_x,
+                        const MaybeTensor& grad_sums, int threads) {
   const Tensor& x = input.x;
   const Index channels = x.size[1], width = x.size[3], pitch = padded_channels(x);
-  prefer_huge_pages(grad_x);
+  if (grad_x) prefer_huge_pages(*grad_x);
   parallel(x.size[0] * x.size[2], threads, [&](Index begin, Index end, int part) {
     Activation activation(input);
+    const Terms of_statistics(terms, pitch);
     const Index grad_row = (grad.size[3] + 1) * pitch;  // a pixel of zeros at the end
     RowWindow window(2, grad_row);
     Buffer<> raw(width * pitch), spread((width + 1) * pitch), zeros(grad_row);
@@ -81,9 +83,10 @@ void norm_relu_backward(const Activated& input, bool pool, const Tensor& grad, c
         const Span span = {image, 0, y, 0, channels, width};
         read(x, span, raw, interleaved(pitch));
         activation.backward(raw, spread, width);
-        write(grad_x, span, spread, interleaved(pitch));
+        if (terms) of_statistics.add(raw, spread, width);
+        if (grad_x) write(*grad_x, span, spread, interleaved(pitch));
       }
-      activation.flush(affine_parts, part, image);
+      if (grad_sums) activation.flush(*grad_sums, image, part);
     });
   });
 }

@@ -131,7 +131,7 @@ class PlaneSpectrum {
 
   // Adds grad |F| to `magnitudes`, if given, and writes the gradients that are asked for.
   void backward(Index b, Index c, float grad, Vec* magnitudes, const MaybeTensor& grad_x,
-                const MaybeTensor& grad_affine) {
+                const MaybeTensor& grad_sums) {
     const float per_magnitude = grad * transform_columns(b, c), per_phase = grad * 0.5f / N;
     for (int strip = 0; strip < kStrips; ++strip) {
       Complex *line = spectrum_ + strip * N, *phases = line_;
@@ -150,7 +150,7 @@ class PlaneSpectrum {
     }
     if (!grad_x) return;
     restore_columns();
-    write_gradient(b, c, *grad_x, grad_affine);
+    write_gradient(b, c, *grad_x, grad_sums);
   }
 
   // Spreads the half spectrum's sums over a whole centred plane.
@@ -175,14 +175,14 @@ class PlaneSpectrum {
  private:
   static constexpr int kPitch = N + 16;  // columns must not share cache sets
 
-  std::pair<float, float> scale_and_shift(Index b, Index c) const {
-    return {*affine_->at<float>(b, 0, c), *affine_->at<float>(b, 1, c)};
+  std::pair<float, float> scale_and_shift(Index c) const {
+    return {*affine_->at<float>(0, kScale, c), *affine_->at<float>(0, kShift, c)};
   }
 
   // Stages the activated plane, and returns the sum of its absolute values.
   float stage(Index b, Index c) {
     const bool activate = affine_.has_value();
-    const auto [scale, shift] = activate ? scale_and_shift(b, c) : std::pair(1.0f, 0.0f);
+    const auto [scale, shift] = activate ? scale_and_shift(c) : std::pair(1.0f, 0.0f);
     Vec total = {};
     for (int y = 0; y < N; ++y) {
       float* row = pixels_ + y * kPitch;
@@ -259,29 +259,32 @@ class PlaneSpectrum {
     }
   }
 
-  void write_gradient(Index b, Index c, const Tensor& grad_x, const MaybeTensor& grad_affine) {
+  // With an affine, this adds to the gradient that is there.
+  void write_gradient(Index b, Index c, const Tensor& grad_x, const MaybeTensor& grad_sums) {
     double grad_scale = 0, grad_shift = 0;
     for (int y = 0; y < N; ++y) {
       float* row = pixels_ + y * kPitch;
       if (affine_) {
-        const auto [scale, shift] = scale_and_shift(b, c);
-        float raw[N];
+        const auto [scale, shift] = scale_and_shift(c);
+        const float centre = *affine_->at<float>(0, kCentreRow, c);
+        float raw[N], earlier[N];
+        read(grad_x, {b, c, y, 0, 1, N}, earlier, planar(N));
         read_row_(b, c, y, raw);
         Vec by_scale = {}, by_shift = {};
         for (int i = 0; i < N; i += kLanes) {
           const Vec x = load(raw + i);
           const Vec passed =
               unless_clamped(load(row + i), x * scale + shift, Vec{}, broadcast(INFINITY));
-          by_scale += passed * x, by_shift += passed;
-          store(row + i, passed * scale);
+          by_scale += passed * (x - centre), by_shift += passed;
+          store(row + i, load(earlier + i) + passed * scale);
         }
         grad_scale += sum_lanes(by_scale), grad_shift += sum_lanes(by_shift);
       }
       write(grad_x, {b, c, y, 0, 1, N}, row, planar(N));
     }
     if (!affine_) return;
-    *grad_affine->at<float>(b, 0, c) = grad_scale;
-    *grad_affine->at<float>(b, 1, c) = grad_shift;
+    *grad_sums->at<float>(b, 0, c) = grad_scale;
+    *grad_sums->at<float>(b, 1, c) = grad_shift;
   }
 
   PlaneReader read_row_;
@@ -335,15 +338,16 @@ void spectral_energy(const Tensor& x, const MaybeTensor& affine, const Tensor& w
 
 void spectral_energy_backward(const Tensor& x, const MaybeTensor& affine, const Tensor& weights,
                               const Tensor& grad, const MaybeTensor& grad_x,
-                              const MaybeTensor& grad_affine, const MaybeTensor& grad_weights,
+                              const MaybeTensor& grad_sums, const MaybeTensor& grad_weights,
                               Index splits, int threads) {
   if (grad_x) prefer_huge_pages(*grad_x);
   for_each_job(x, affine, weights, splits, threads, [&](auto& spectrum, Index job, auto planes) {
     const Buffer<Vec> magnitudes(grad_weights ? spectrum.kStrips * x.size[2] : 0);
     planes([&](Index b, Index c) {
       spectrum.backward(b, c, *grad.at<float>(b, c), grad_weights ? &magnitudes[0] : nullptr,
-                        grad_x, grad_affine);
+                        grad_x, grad_sums);
     });
-    if (grad_weights) spectrum.unfold(magnitudes, grad_weights->at<float>(job));
+    if (grad_weights)
+      spectrum.unfold(magnitudes, grad_weights->at<float>(job / splits, job % splits));
   });
 }

@@ -104,21 +104,21 @@ void filter_pixel(const float* factors, Index step, const float* taps, Index dep
   }
 }
 
-void add_row_sums(float* row, Index width, double* sum, double* sum_of_squares) {
-  store(row + width, Vec{});
+void add_row_sums(float* row, Index width, Index channel, ChannelSums& sums) {
+  const float pivot = row[width / 2];
+  store(row + width, broadcast(pivot));
   Vec values = {}, squares = {};
   for (Index x = 0; x < width; x += kLanes) {
-    const Vec v = load(row + x);
+    const Vec v = load(row + x) - pivot;
     values += v, squares += v * v;
   }
-  *sum += sum_lanes(values), *sum_of_squares += sum_lanes(squares);
+  sums.add_about(channel, pivot, width, sum_lanes(values), sum_lanes(squares));
 }
 
 }  // namespace
 
 void srm_conv(const Tensor& x, const Floats& mean, const Floats& std, const Tensor& folded,
-              const MaybeTensor& bias, const Tensor& out, const MaybeTensor& sum_parts,
-              int threads) {
+              const MaybeTensor& bias, const Tensor& out, const MaybeTensor& moments, int threads) {
   const Index outputs = out.size[1], height = x.size[2], width = x.size[3];
   const Index pitch = padded_pitch(width);
   const PaddedTaps taps(folded);
@@ -126,6 +126,7 @@ void srm_conv(const Tensor& x, const Floats& mean, const Floats& std, const Tens
   parallel(x.size[0] * height, threads, [&](Index begin, Index end, int part) {
     Differences differences(x, mean, std);
     Buffer<> rows(taps.pitch * pitch), pixel(taps.pitch);
+    ChannelSums sums(outputs);
     for_each_band(begin, end, height, [&](Index image, Index first, Index last) {
       differences.start(image);
       for (Index y = first; y < last; ++y) {
@@ -148,14 +149,12 @@ void srm_conv(const Tensor& x, const Floats& mean, const Floats& std, const Tens
             const Vec shift = broadcast(*bias->at<float>(o));
             for (Index i = 0; i < width; i += kLanes) add_to(row + i, shift);
           }
-          if (sum_parts) {
-            add_row_sums(row, width, sum_parts->at<double>(part, 0, o),
-                         sum_parts->at<double>(part, 1, o));
-          }
+          if (moments) add_row_sums(row, width, o, sums);
         }
         write(out, {image, 0, y, 0, outputs, width}, rows, planar(pitch));
       }
     });
+    if (moments) sums.flush_to_moments(*moments, (end - begin) * width, part);
   });
 }
 

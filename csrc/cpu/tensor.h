@@ -9,6 +9,18 @@
 
 enum class Dtype { uint8, bfloat16, float16, float32, float64, int32, int64 };
 
+template <class Source, class Target>
+S2F_INLINE void convert(const Source& source, Target& target) {
+  if constexpr (std::is_same_v<Source, Target>) {
+    target = source;
+  } else {
+    const Source from[kLanes] = {source};
+    Target to[kLanes];
+    store(to, load(from));
+    target = to[0];
+  }
+}
+
 struct Tensor {
   void* data;
   Dtype dtype;
@@ -45,24 +57,35 @@ struct Tensor {
   void visit(Body body) const {
     dtype == Dtype::uint8 ? body(at<uint8_t>()) : visit_floating(body);
   }
+
+  // One element of any floating dtype, for the small tensors.
+  template <class... Indices>
+  double get(Indices... indices) const {
+    if (dtype == Dtype::float64) return *at<double>(indices...);
+    float value = 0;
+    visit_floating([&](auto* data) { convert(data[offset(indices...)], value); });
+    return value;
+  }
+
+  template <class... Indices>
+  void set(double value, Indices... indices) const {
+    if (dtype == Dtype::float64) return void(*at<double>(indices...) = value);
+    visit_floating([&](auto* data) { convert(float(value), data[offset(indices...)]); });
+  }
+
+  // Along the axis after these indices.
+  template <class... Indices>
+  double sum_parts(Indices... indices) const {
+    double total = 0;
+    for (Index part = 0; part < size[sizeof...(indices)]; ++part) total += get(indices..., part);
+    return total;
+  }
 };
 
 // A two-dimensional block: `outer` runs of `inner` elements.
 struct Block {
   Index outer, inner;
 };
-
-template <class Source, class Target>
-S2F_INLINE void convert(const Source& source, Target& target) {
-  if constexpr (std::is_same_v<Source, Target>) {
-    target = source;
-  } else {
-    const Source from[kLanes] = {source};
-    Target to[kLanes];
-    store(to, load(from));
-    target = to[0];
-  }
-}
 
 // Streams a run's whole cache lines. Its ends share a line with other runs, and are stored.
 S2F_INLINE void stream_run(const float* source, Streamed* target, Index count) {

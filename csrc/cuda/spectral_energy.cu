@@ -159,14 +159,17 @@ class PlaneSpectrum {
     }
   }
 
-  // After transform_rows<true>: writes the plane's gradient, and the affine's if there is one.
-  S2F_INLINE void restore_columns(T* grad_plane, float* grad_affine, Index channels) {
+  // After transform_rows<true>: writes the plane's gradient. With an affine, it adds to the one
+  // that is there, and writes the grad_sums.
+  S2F_INLINE void restore_columns(T* grad_plane, const float* affine, float* grad_sums,
+                                  Index channels) {
     __syncthreads();
     const int line = threadIdx.x % kLines;
+    const float centre = activate_ ? affine[2 * channels] : 0.0f;
     float by_scale = 0, by_shift = 0;
     const auto through_activation = [&](float grad, float raw) {
       const float passed = activate_ && raw * scale_ + shift_ <= 0 ? 0.0f : grad;
-      by_scale += passed * raw, by_shift += passed;
+      by_scale += passed * (raw - centre), by_shift += passed;
       return passed * scale_;
     };
 #pragma unroll 1
@@ -185,15 +188,17 @@ class PlaneSpectrum {
       for (int m = 0; m < kValues; ++m) {
         const int y = t + kTeam * m;
         const Complex raw = activate_ ? load_pair(y, pair) : Complex{0, 0};
+        Bits& target = reinterpret_cast<Bits*>(grad_plane)[y * kPairs + pair];
         Pair out;
-        narrow(through_activation(values[m].im, raw.re), out.pixels[0]);
-        narrow(through_activation(values[m].re, raw.im), out.pixels[1]);
-        reinterpret_cast<Bits*>(grad_plane)[y * kPairs + pair] = out.bits;
+        out.bits = activate_ ? target : 0;
+        narrow(widen(out.pixels[0]) + through_activation(values[m].im, raw.re), out.pixels[0]);
+        narrow(widen(out.pixels[1]) + through_activation(values[m].re, raw.im), out.pixels[1]);
+        target = out.bits;
       }
     }
     if (!activate_) return;
     by_scale = sum_over_block(by_scale), by_shift = sum_over_block(by_shift);
-    if (threadIdx.x == 0) grad_affine[0] = by_scale, grad_affine[channels] = by_shift;
+    if (threadIdx.x == 0) grad_sums[0] = by_scale, grad_sums[channels] = by_shift;
   }
 
   // In a fixed order, so that results repeat. It is a barrier too.
@@ -294,8 +299,8 @@ __global__ void __launch_bounds__(Threads, N == 64 ? 2 : 1)
     const float* mask = weights + job / splits * N * N;
     for_each_plane(job, batch, channels, groups, splits, [&](Index b, Index c, bool) {
       const Index plane = b * channels + c;
-      const float unit = spectrum.transform_columns(
-          x + plane * N * N, affine ? affine + plane + b * channels : nullptr, channels);
+      const float unit =
+          spectrum.transform_columns(x + plane * N * N, affine ? affine + c : nullptr, channels);
       float sum = 0;
       spectrum.template transform_rows<false>([&](int u, int own, int mirror, Complex& bin) {
         float magnitude;
@@ -312,7 +317,7 @@ __global__ void __launch_bounds__(Threads, N == 64 ? 2 : 1)
 template <class T, int N, int Threads, int SharedBytes>
 __global__ void __launch_bounds__(Threads, N == 64 ? 2 : 1)
     energy_backward(const T* x, const float* affine, const float* weights, float* scratch,
-                    const float* grad, T* grad_x, float* grad_affine, float* weight_parts,
+                    const float* grad, T* grad_x, float* grad_sums, float* weight_parts,
                     Index batch, Index channels, Index groups, Index splits) {
   using Spectrum = PlaneSpectrum<T, N, Threads, SharedBytes>;
   __shared__ typename Spectrum::Shared shared;
@@ -321,9 +326,9 @@ __global__ void __launch_bounds__(Threads, N == 64 ? 2 : 1)
     const float* mask = weights + job / splits * N * N;
     float* sums = weight_parts ? weight_parts + job * N * N : nullptr;
     for_each_plane(job, batch, channels, groups, splits, [&](Index b, Index c, bool is_first) {
-      const Index plane = b * channels + c, term = plane + b * channels;
-      const float unit =
-          spectrum.transform_columns(x + plane * N * N, affine ? affine + term : nullptr, channels);
+      const Index plane = b * channels + c;
+      const float* own_affine = affine ? affine + c : nullptr;
+      const float unit = spectrum.transform_columns(x + plane * N * N, own_affine, channels);
       const float per_magnitude = grad[plane] * unit, per_phase = grad[plane] * 0.5f / N;
       spectrum.template transform_rows<true>([&](int u, int own, int mirror, Complex& bin) {
         float magnitude;
@@ -333,8 +338,8 @@ __global__ void __launch_bounds__(Threads, N == 64 ? 2 : 1)
         bin = fft::scaled(fft::scaled(bin, inverse), weight);
       });
       if (grad_x) {
-        spectrum.restore_columns(grad_x + plane * N * N, affine ? grad_affine + term : nullptr,
-                                 channels);
+        spectrum.restore_columns(grad_x + plane * N * N, own_affine,
+                                 affine ? grad_sums + plane + b * channels : nullptr, channels);
       } else {
         __syncthreads();
       }

@@ -31,3 +31,8 @@ def folder() -> Path:
 def parts(*shape: int) -> torch.Tensor:
     """Zeroed room for a sum of this shape from each thread."""
     return torch.zeros(torch.get_num_threads(), *shape, dtype=torch.float64, device="cpu")
+
+
+def parts_last(*shape: int) -> torch.Tensor:
+    """The same, with the threads along the last axis."""
+    return torch.zeros(*shape, torch.get_num_threads(), dtype=torch.float64, device="cpu")

@@ -10,11 +10,13 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("s2f_kernels", "DEF")
 _OLDEST_GPU = (8, 0)
+_WAY_OUT = "use s2f_kernels.reference, or a model with fused=False"
 
 
 def constant_under_compile(function: Function) -> Function:
@@ -37,8 +39,14 @@ def family(device: torch.device) -> str:
     return _family_of(device)
 
 
+def _in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def has_kernel(x: Tensor) -> bool:
-    return x.dtype != torch.float64 and family(x.device) != "stock"
+    """Tangents and torch.func's transforms take stock PyTorch, which has rules for them."""
+    transformed = _in_forward_mode() or torch._C._are_functorch_transforms_active()
+    return x.dtype != torch.float64 and family(x.device) != "stock" and not transformed
 
 
 _import = functools.cache(importlib.import_module)
@@ -79,6 +87,10 @@ def operator(fake: Callable[..., Any], suffix: str = "") -> Callable[[Function],
         untraced = functools.cache(lambda: torch.compiler.disable(function))
 
         def run(*args: Any) -> Any:
+            if _in_forward_mode():  # torch would take the tangent to be zero
+                raise RuntimeError(
+                    f"s2f_kernels::{name} has no forward-mode derivative: {_WAY_OUT}"
+                )
             return (untraced() if "torch._dynamo" in sys.modules else function)(*args)
 
         schema = torch.library.infer_schema(function, mutates_args=(), op_name=name)
@@ -94,16 +106,13 @@ def differentiate(op: Any, backward: Callable[..., Any], save: Callable[..., Non
     torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
 
 
+def no_second_derivative(name: object) -> NoReturn:
+    raise RuntimeError(f"{name} has no derivative of its own: for second derivatives {_WAY_OUT}")
+
+
 def refuse_derivative(op: Any) -> None:
     """Makes differentiating a backward operator an error, where torch would only warn."""
-
-    def backward(*_: Any) -> NoReturn:
-        raise RuntimeError(
-            f"{op} has no derivative of its own: for second derivatives use "
-            "s2f_kernels.reference, or a model with fused=False"
-        )
-
-    torch.library.register_autograd(op, backward, lib=_LIBRARY)
+    torch.library.register_autograd(op, lambda *_: no_second_derivative(op), lib=_LIBRARY)
 
 
 def if_needed(needed: bool, like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

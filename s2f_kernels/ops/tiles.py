@@ -1,35 +1,75 @@
-"""What the Triton kernels share: the launch, 64-bit addressing, and BatchNorm's loads and sums."""
+"""What the Triton kernels share: the launch, addressing, products, and BatchNorm's sums."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from s2f_kernels.ops.statistics import OutputGradient
+from s2f_kernels.ops.operands import Activated, OutputGradient
+from s2f_kernels.precision import allows_tf32
 
 # For kernels where ptxas, given no limit, spills a few registers to fit one more block.
 NO_SPILLS = {"maxnreg": 255}
 
 # What BatchNorm adds to a gradient is often less than half a step of bfloat16, so rounding the sum
-# would give the gradient back unchanged. load_gradient scales it off that grid first, which makes
+# would give the gradient back unchanged. whole_gradient scales it off that grid first, which makes
 # the rounding unbiased. Whoever uses the result divides by this again.
 DITHER = tl.constexpr(0.618034)
+
+
+class Card(NamedTuple):
+    processors: int
+    hopper: bool  # its tensor cores work in groups of four warps, and it has more shared memory
+
+
+@functools.cache
+def _card(index: int) -> Card:
+    properties = torch.cuda.get_device_properties(index)
+    return Card(properties.multi_processor_count, properties.major == 9)
+
+
+def card(on: Tensor) -> Card:
+    return _card(on.get_device())
 
 
 def launch(kernel: Any, programs: int, on: Tensor, *args: Any, **options: Any) -> None:
     """Runs on the current stream of `on`'s device. Grid x alone is used: y and z stop at 65,535."""
     with torch.cuda.device_of(on):
-        kernel[(programs,)](*args, **options)
+        kernel.run(*args, grid=(programs,), warmup=False, **options)
+
+
+def blocks(count: int, size: int) -> int:
+    """triton.cdiv, which takes ten times as long."""
+    return -(-count // size)
+
+
+def padded(count: int, least: int = 1) -> int:
+    """The side of a tile that holds `count`: a power of two."""
+    return max(1 << (count - 1).bit_length(), least)
+
+
+def precision_of(dtype: torch.dtype) -> str:
+    """How the factors of a product are held: "half", "tf32", or "exact" as two TF32 values."""
+    return "half" if dtype != torch.float32 else "tf32" if allows_tf32() else "exact"
+
+
+def empty_moments(y: Tensor, parts: int) -> Tensor:
+    return y.new_empty((3, y.shape[1], parts), dtype=torch.float64)
+
+
+def affine_step(source: Activated) -> int:
+    """From one image's affine to the next one's."""
+    affine = source.affine
+    return 0 if affine is None or affine.shape[0] == 1 else affine.stride(0)
 
 
 def gradient_arguments(gradient: OutputGradient) -> tuple[Any, ...]:
     """The five arguments that load_gradient takes first."""
-    grad, y, grad_sums = gradient
-    if y is None or grad_sums is None:
-        return grad, grad.stride(), None, grad.stride(), None
-    return grad, grad.stride(), y, y.stride(), grad_sums.contiguous()
+    grad, y, terms = gradient
+    return grad, grad.stride(), y, (grad if y is None else y).stride(), terms
 
 
 @triton.jit
@@ -51,19 +91,113 @@ def load(pointer, strides, b, c, y, x, mask):
 
 
 @triton.jit
-def load_gradient(grad, grad_strides, out, out_strides, grad_sums, channels, b, c, y, x, mask):
-    """An OutputGradient times DITHER, in float32, and zero outside the mask."""
-    total = load(grad, grad_strides, b, c, y, x, mask)
-    if grad_sums is not None:
-        constant = tl.load(grad_sums + c, c < channels, other=0).to(tl.float32)
-        slope = 2 * tl.load(grad_sums + channels + c, c < channels, other=0).to(tl.float32)
-        total += tl.where(mask, constant + slope * load(out, out_strides, b, c, y, x, mask), 0)
-    return total * DITHER
+def load_row(table, row, c, channels):
+    """Of an affine, or of terms."""
+    return tl.load(table + row * channels + c, c < channels, other=0)
 
 
 @triton.jit
-def store_sums(parts, part, channels, c, first, second):
-    """Writes parts[part, :, c]. Adding the parts up afterwards, not atomically, is repeatable."""
-    target = parts + tl.cast(part, tl.int64) * 2 * channels + c
-    tl.store(target, first, c < channels)
-    tl.store(target + channels, second, c < channels)
+def load_affine(affine, step, b, c, channels):
+    """Image b's scale, shift and centre."""
+    if affine is None:
+        return 1.0, 0.0, 0.0
+    else:
+        affine += tl.cast(b, tl.int64) * step
+        scale, shift = load_row(affine, 0, c, channels), load_row(affine, 1, c, channels)
+        return scale, shift, load_row(affine, 2, c, channels)
+
+
+@triton.jit
+def activate(raw, scale, shift, BOUNDS: tl.constexpr):
+    """Keeps NaN, as torch's ReLU does. Without bounds there is no affine either."""
+    if BOUNDS is not None:
+        raw = tl.maximum(raw * scale + shift, BOUNDS[0], propagate_nan=tl.PropagateNan.ALL)
+        if BOUNDS[1] != float("inf"):
+            raw = tl.minimum(raw, BOUNDS[1], propagate_nan=tl.PropagateNan.ALL)
+    return raw
+
+
+@triton.jit
+def unless_clamped(grad, raw, scale, shift, BOUNDS: tl.constexpr):
+    if BOUNDS is not None:
+        z = raw * scale + shift
+        grad = tl.where(z <= BOUNDS[0], 0, grad)
+        if BOUNDS[1] != float("inf"):
+            grad = tl.where(z >= BOUNDS[1], 0, grad)
+    return grad
+
+
+def bounds_of(source: Activated) -> tuple[float, float] | None:
+    return None if source.affine is None else (source.low, source.high)
+
+
+@triton.jit
+def load_terms(terms, c, channels):
+    """The constant and the slope, times DITHER."""
+    if terms is None:
+        return 0.0, 0.0
+    else:
+        return load_row(terms, 0, c, channels) * DITHER, load_row(terms, 1, c, channels) * DITHER
+
+
+@triton.jit
+def whole_gradient(grad, out, offsets, out_offsets, constant, slope, mask):
+    """An OutputGradient times DITHER, in float32, and zero outside the mask."""
+    total = tl.load(grad + offsets, mask, other=0).to(tl.float32) * DITHER
+    if out is not None:
+        value = tl.load(out + out_offsets, mask, other=0).to(tl.float32)
+        total = tl.where(mask, total + (constant + slope * value), 0)
+    return total
+
+
+@triton.jit
+def load_gradient(grad, grad_strides, out, out_strides, terms, channels, b, c, y, x, mask):
+    constant, slope = load_terms(terms, c, channels)
+    offsets, out_offsets = at(0, grad_strides, b, c, y, x), at(0, out_strides, b, c, y, x)
+    return whole_gradient(grad, out, offsets, out_offsets, constant, slope, mask)
+
+
+@triton.jit
+def factor(value, dtype: tl.constexpr, PRECISION: tl.constexpr):
+    """A float32 tile, rounded for `product`."""
+    if PRECISION == "tf32":
+        # Tensor cores drop the last 13 bits, which shrinks every layer's output. Adding half of
+        # the last bit that stays makes that a rounding.
+        power = (value.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
+        value += power * (1 / 2048)
+    return value.to(dtype)
+
+
+@triton.jit
+def product(a, b, total, PRECISION: tl.constexpr):
+    return tl.dot(a, b, total, input_precision="tf32x3" if PRECISION == "exact" else "tf32")
+
+
+@triton.jit
+def add_to_moments(mean, squares, value, count):
+    """Welford's update of each element's mean and centred squares. Skipped while count < 1."""
+    share = tl.where(count > 0, 1 / tl.maximum(count, 1).to(tl.float32), 0.0)
+    difference = value - mean
+    rest = tl.where(count > 0, 1 - share, 0.0)
+    return mean + difference * share, squares + difference * rest * difference
+
+
+@triton.jit
+def moments_along(axis: tl.constexpr, mean, squares, rows, valid):
+    """Count, Σy and Σy² in float64, of elements that each stand for `rows` values.
+
+    float32 only ever holds squares about the mean, so a large mean costs no digits.
+    """
+    count = tl.sum(valid.to(tl.float32), axis, keep_dims=True)
+    centre = tl.sum(tl.where(valid, mean, 0), axis, keep_dims=True) / tl.maximum(count, 1)
+    spread = squares + (mean - centre) * rows * (mean - centre)
+    centred = tl.sum(tl.where(valid, spread, 0), axis, keep_dims=True).to(tl.float64)
+    total = count.to(tl.float64) * rows * centre.to(tl.float64)
+    return count.to(tl.float64) * rows, total, centred + total * centre.to(tl.float64)
+
+
+@triton.jit
+def store_parts(sums, rows, c, channels, part, parts):
+    """Writes sums[:, c, part]. Adding the parts up afterwards, not atomically, is repeatable."""
+    for row in tl.static_range(len(rows)):
+        tl.store(sums + (row * channels + c).to(tl.int64) * parts + part, rows[row], c < channels)

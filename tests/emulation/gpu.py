@@ -17,13 +17,16 @@ STREAM = (0, 0x5EED)
 LAUNCHER = "s2f_kernels.ops.spectral_energy.cuda"
 
 
-def _mend_bfloat16(patch):
-    """The interpreter holds bfloat16 as integers: its dot multiplies those, its cast truncates."""
+def _mend_products(patch):
+    """The interpreter holds bfloat16 as integers: it computes with those, and its cast truncates.
+
+    And its products ignore TF32, where tensor cores drop each factor's last 13 bits.
+    """
     import triton.language as tl
     from triton.runtime import interpreter
 
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-    dot, cast = builder.create_dot, builder.cast_impl
+    dot, cast, binary = builder.create_dot, builder.cast_impl, builder.binary_op
 
     def widened(value):
         if value.dtype.scalar != tl.bfloat16:
@@ -36,10 +39,23 @@ def _mend_bfloat16(patch):
         rounded = torch.from_numpy(np.array(widened(value).data, np.float32)).bfloat16()
         return handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
+    def rounding_arithmetic(self, a, b, *rest):
+        result = binary(self, widened(a), widened(b), *rest)
+        is_narrow = a.dtype.scalar == tl.bfloat16 and result.dtype.scalar == tl.float32
+        return rounding_cast(self, result, tl.bfloat16) if is_narrow else result
+
+    def as_on_tensor_cores(value, precision):
+        if value.dtype.scalar == tl.float32 and precision.name == "TF32":
+            return handle((value.data.view(np.int32) & -(1 << 13)).view(np.float32), tl.float32)
+        return widened(value)
+
+    def product(self, a, b, total, precision, *rest):
+        factors = (as_on_tensor_cores(value, precision) for value in (a, b))
+        return dot(self, *factors, total, precision, *rest)
+
     patch.setattr(builder, "cast_impl", rounding_cast)
-    patch.setattr(
-        builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
-    )
+    patch.setattr(builder, "binary_op", rounding_arithmetic)
+    patch.setattr(builder, "create_dot", product)
 
 
 def _mend_loops(patch):
@@ -56,7 +72,7 @@ def _mend_loops(patch):
 
 
 @contextmanager
-def emulated_gpu(**card):
+def emulated_gpu(hopper=False, **card):
     """Yields the stand-in for CuPy. `card` holds its settings."""
     triton = pytest.importorskip("triton")
     if not triton.knobs.runtime.interpret:
@@ -81,7 +97,10 @@ def emulated_gpu(**card):
         patch.setattr(launcher, "_address", recorded_address)
         patch.setattr(spectral_energy, "_find_cupy", lambda: True)
         patch.setattr(dispatch, "_family_of", lambda device: "gpu")
-        _mend_bfloat16(patch)
+        tiles = importlib.import_module("s2f_kernels.ops.tiles")
+        processors = cupy.attributes["MultiProcessorCount"]
+        patch.setattr(tiles, "_card", lambda index: tiles.Card(processors, hopper))
+        _mend_products(patch)
         _mend_loops(patch)
         launcher._kernel.cache_clear()
         launcher._limits.cache_clear()

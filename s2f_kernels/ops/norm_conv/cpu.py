@@ -3,44 +3,46 @@
 import torch
 from torch import Tensor
 
-from s2f_kernels.native import library, parts
-from s2f_kernels.ops.norm_relu.op import empty_channels_last
-from s2f_kernels.ops.norm_relu.reference import Activated
-from s2f_kernels.ops.statistics import OutputGradient
+from s2f_kernels.native import library, parts, parts_last
+from s2f_kernels.ops.norm_relu import cpu as norm_relu
+from s2f_kernels.ops.operands import Activated, OutputGradient, empty_channels_last
 
 
 def forward(
-    sources: list[Activated], weight: Tensor, dtype: torch.dtype, sums: Tensor | None
-) -> Tensor:
+    sources: list[Activated], weight: Tensor, dtype: torch.dtype, with_moments: bool
+) -> tuple[Tensor, Tensor | None]:
     batch, _, height, width = sources[0].x.shape
     y = empty_channels_last(weight, batch, len(weight), height, width, dtype=dtype)
-    sum_parts = None if sums is None else parts(*sums.shape)
-    library().norm_conv(sources, weight.float(), y, sum_parts, torch.get_num_threads())
-    if sum_parts is not None:
-        torch.sum(sum_parts, 0, out=sums)
-    return y
+    moments = parts_last(3, len(weight)) if with_moments else None
+    library().norm_conv(sources, weight.float(), y, moments, torch.get_num_threads())
+    return y, moments
+
+
+def forward_pooled(
+    sources: list[Activated], weight: Tensor, after: tuple[Tensor, float, float], out: Tensor
+) -> None:
+    y, _ = forward(sources, weight, out.dtype, False)
+    norm_relu.forward(Activated(y, *after), True, out)
 
 
 def backward(
     sources: list[Activated],
     weight: Tensor,
     gradient: OutputGradient,
-    grad_xs: list[Tensor | None],
-    grad_affines: list[Tensor | None],
+    needs_sources: bool,
     grad_weight: Tensor | None,
-) -> None:
+) -> list[tuple[Tensor | None, Tensor | None]]:
     batch, channels = sources[0].x.shape[:2]
-    for i, (source, grad_x, grad_affine) in enumerate(
-        zip(sources, grad_xs, grad_affines, strict=True)
-    ):
+    results = []
+    for i, source in enumerate(sources):
         share = slice(i * channels, (i + 1) * channels)
-        affine_parts = None if grad_affine is None else parts(batch, 2, channels)
+        grad_x = torch.empty_like(source.x) if needs_sources else None
+        with_sums = needs_sources and source.affine is not None
+        sums = parts_last(batch, 2, channels) if with_sums else None
         weight_parts = None if grad_weight is None else parts(3, 3, channels, len(weight))
-        gradients = grad_x, affine_parts, weight_parts
-        library().norm_conv_backward(
-            source, weight[:, share].float(), gradient, *gradients, torch.get_num_threads()
-        )
-        if grad_affine is not None and affine_parts is not None:
-            grad_affine.copy_(affine_parts.sum(0))
+        arguments = source, weight[:, share].float(), gradient, grad_x, sums, weight_parts
+        library().norm_conv_backward(*arguments, torch.get_num_threads())
         if grad_weight is not None and weight_parts is not None:
             grad_weight[:, share] = weight_parts.sum(0).permute(3, 2, 0, 1)
+        results.append((grad_x, sums))
+    return results

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from s2f_kernels.native import library, parts
-from s2f_kernels.ops.norm_relu.reference import Activated
+from s2f_kernels.native import library, parts_last
+from s2f_kernels.ops.operands import Activated
 
 
 def forward(source: Activated, pool: bool, out: Tensor) -> None:
@@ -12,8 +12,13 @@ def forward(source: Activated, pool: bool, out: Tensor) -> None:
 
 
 def backward(
-    source: Activated, pool: bool, grad: Tensor, grad_x: Tensor, grad_affine: Tensor
-) -> None:
-    affine_parts = parts(*grad_affine.shape)
-    library().norm_relu_backward(source, pool, grad, grad_x, affine_parts, len(affine_parts))
-    grad_affine.copy_(affine_parts.sum(0))
+    source: Activated,
+    pool: bool,
+    grad: Tensor,
+    terms: Tensor | None,
+    grad_x: Tensor | None,
+    with_sums: bool,
+) -> Tensor | None:
+    sums = parts_last(grad.shape[0], 2, grad.shape[1]) if with_sums else None
+    library().norm_relu_backward(source, pool, grad, terms, grad_x, sums, torch.get_num_threads())
+    return sums

@@ -1,37 +1,48 @@
 """BatchNorm's affine map, the activation and the pool, literally."""
 
-import math
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from s2f_kernels.checks import check_tensor
-
-
-class Activated(NamedTuple):
-    """norm_relu(x, affine, low, high), for a kernel to apply as it loads. Just x without affine."""
-
-    x: Tensor
-    affine: Tensor | None
-    low: float = 0.0
-    high: float = math.inf
-
-
-def check_affine(x: Tensor, affine: Tensor) -> None:
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    check_tensor("affine", affine, (x.shape[0], 2, x.shape[1]), (dtype,), x.device)
+from s2f_kernels.ops.operands import CENTRE, SCALE, SHIFT, Activated, OutputGradient, whole
 
 
 def average_pool(x: Tensor) -> Tensor:
     """AvgPool2d(3, stride=2, padding=1)."""
-    return F.avg_pool2d(x, 3, stride=2, padding=1)
+    if x.is_cpu or not x.requires_grad:
+        return F.avg_pool2d(x, 3, stride=2, padding=1)
+    # Some versions of torch give CUDA's pool a wrong gradient if it pads channels-last input
+    # itself: https://github.com/pytorch/pytorch/issues/188344
+    return F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 3, stride=2)
 
 
-def norm_relu(
-    x: Tensor, affine: Tensor, low: float = 0.0, high: float = math.inf, pool: bool = False
-) -> Tensor:
-    scale, shift = affine[..., None, None].unbind(1)
-    activated = F.hardtanh(x * scale + shift, low, high)
-    return (average_pool(activated) if pool else activated).to(x.dtype)
+def _normalised(source: Activated) -> Tensor:
+    x, affine = source.x, source.affine
+    return (
+        x
+        if affine is None
+        else x * affine[:, SCALE, :, None, None] + affine[:, SHIFT, :, None, None]
+    )
+
+
+def _activated(z: Tensor, source: Activated, pool: bool) -> Tensor:
+    z = z if source.affine is None else F.hardtanh(z, source.low, source.high)
+    return average_pool(z) if pool else z
+
+
+def norm_relu(source: Activated, pool: bool) -> Tensor:
+    return _activated(_normalised(source), source, pool).to(source.x.dtype)
+
+
+def norm_relu_backward(
+    source: Activated, pool: bool, grad: Tensor, terms: Tensor | None, with_x: bool, with_sums: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    with torch.enable_grad():
+        z = _normalised(source).detach().requires_grad_()
+        (passed,) = torch.autograd.grad(_activated(z, source, pool), z, grad)
+    if source.affine is None:
+        return passed if with_x else None, None
+    rows = source.affine[..., None, None]
+    grad_x = whole(OutputGradient(passed * rows[:, SCALE], source.x, terms))
+    sums = torch.stack([passed * (source.x - rows[:, CENTRE]), passed], dim=1).sum((3, 4))
+    return grad_x if with_x else None, sums[..., None] if with_sums else None

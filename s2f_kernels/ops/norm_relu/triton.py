@@ -9,121 +9,130 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from s2f_kernels.ops.norm_relu.reference import Activated
-from s2f_kernels.ops.tiles import NO_SPILLS, at, launch, load, peel, store_sums
+from s2f_kernels.ops.operands import Activated
+from s2f_kernels.ops.tiles import (
+    NO_SPILLS,
+    activate,
+    affine_step,
+    at,
+    blocks,
+    bounds_of,
+    launch,
+    load,
+    load_affine,
+    load_row,
+    peel,
+    store_parts,
+    unless_clamped,
+)
 
-ROWS, PIXELS, CHANNELS = tl.constexpr(8), tl.constexpr(64), tl.constexpr(32)
-WARPS = 8
+_ROWS, _PIXELS, _CHANNELS = 8, 64, 32
+TILE = {"TILE": (_ROWS, _PIXELS, _CHANNELS), "num_warps": 8}
 
 
 @triton.jit
-def own_tile(channels, height, width):
-    """Image, channels [32], first row, pixels [64], and the tile's number apart from channels."""
-    block, part = peel(tl.program_id(0), tl.cdiv(channels, CHANNELS))
-    across, rest = peel(part, tl.cdiv(width, PIXELS))
-    down, b = peel(rest, tl.cdiv(height, ROWS))
-    c, x = block * CHANNELS + tl.arange(0, CHANNELS), across * PIXELS + tl.arange(0, PIXELS)
-    return b, c, down * ROWS, x, part
+def own_tile(channels, height, width, TILE: tl.constexpr):
+    """Image, channels [1,32], first and end row, pixels [64,1], and the part of its image."""
+    block, rest = peel(tl.program_id(0), tl.cdiv(channels, TILE[2]))
+    runs = tl.cdiv(width, TILE[1])
+    parts = runs * tl.cdiv(height, TILE[0])
+    part, b = peel(rest, parts)
+    run, band = peel(part, runs)
+    c, x = block * TILE[2] + tl.arange(0, TILE[2]), run * TILE[1] + tl.arange(0, TILE[1])
+    top = band * TILE[0]
+    return b, c[None, :], top, tl.minimum(top + TILE[0], height), x[:, None], part, parts
 
 
 def tile_counts(x: Tensor) -> tuple[int, int]:
     """How many programs cover x, and how many of them share one image and channel."""
-    per_image = triton.cdiv(x.shape[2], ROWS.value) * triton.cdiv(x.shape[3], PIXELS.value)
-    return x.shape[0] * per_image * triton.cdiv(x.shape[1], CHANNELS.value), per_image
-
-
-@triton.jit
-def _load_affine(affine, strides, b, c, channels):
-    scale = affine + b.to(tl.int64) * strides[0] + c * strides[2]
-    mask = c < channels
-    return tl.load(scale, mask, other=0), tl.load(scale + strides[1], mask, other=0)
-
-
-@triton.jit
-def _clamp(z, low, high):
-    return tl.where(z < low, low, tl.where(z > high, high, z))  # keeps NaN
+    batch, channels, height, width = x.shape
+    per_image = blocks(height, _ROWS) * blocks(width, _PIXELS)
+    return batch * per_image * blocks(channels, _CHANNELS), per_image
 
 
 @triton.jit
 def forward_kernel(
-    raw, strides, affine, affine_strides, low, high, out, out_strides,
-    channels, height, width, out_height, out_width, POOL: tl.constexpr,
+    raw, strides, affine, affine_step, out, out_strides, channels, height, width,
+    BOUNDS: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    b, c, top, x, _ = own_tile(channels, out_height, out_width)
-    c, x = c[None, :], x[:, None]
-    scale, shift = _load_affine(affine, affine_strides, b, c, channels)
-    mask = (c < channels) & (x < out_width)
-    for y in range(top, tl.minimum(top + ROWS, out_height)):
-        if POOL:
-            result = tl.zeros((PIXELS, CHANNELS), tl.float32)
-            for t in tl.static_range(9):
-                v, u = 2 * y + (t // 3 - 1), 2 * x + (t % 3 - 1)
-                inside = mask & (u >= 0) & (u < width) & (v >= 0) & (v < height)
-                z = load(raw, strides, b, c, v, u, inside) * scale + shift
-                result += tl.where(inside, _clamp(z, low, high), 0)
-            result *= 1 / 9
-        else:
-            result = _clamp(load(raw, strides, b, c, y, x, mask) * scale + shift, low, high)
-        tl.store(at(out, out_strides, b, c, y, x), result, mask)
+    """WINDOW is 3 along an axis that is pooled, and else 1."""
+    ROWS: tl.constexpr = WINDOW[0]
+    COLUMNS: tl.constexpr = WINDOW[1]
+    out_height, out_width = tl.cdiv(height, ROWS // 2 + 1), tl.cdiv(width, COLUMNS // 2 + 1)
+    b, c, top, end, x, _, _ = own_tile(channels, out_height, out_width, TILE)
+    scale, shift, _ = load_affine(affine, affine_step, b, c, channels)
+    mask = (c < channels) & (x < (width if COLUMNS == 1 else out_width))
+    for y in range(top, end):
+        total = tl.zeros((TILE[1], TILE[2]), tl.float32)
+        for t in tl.static_range(ROWS * COLUMNS):
+            v = y if ROWS == 1 else 2 * y + (t // COLUMNS - 1)
+            u = x if COLUMNS == 1 else 2 * x + (t % COLUMNS - 1)
+            inside = mask & (u >= 0) & (u < width) & (v >= 0) & (v < height)
+            value = activate(load(raw, strides, b, c, v, u, inside), scale, shift, BOUNDS)
+            total += tl.where(inside, value, 0)
+        tl.store(at(out, out_strides, b, c, y, x), total * (1 / (ROWS * COLUMNS)), mask)
 
 
 @triton.jit
 def backward_kernel(
-    raw, strides, affine, affine_strides, low, high, grad, grad_strides, grad_x, grad_x_strides,
-    parts, channels, height, width, out_height, out_width, factor, POOL: tl.constexpr,
+    raw, strides, affine, affine_step, grad, grad_strides, terms, grad_x, grad_x_strides, sums,
+    channels, height, width, factor, BOUNDS: tl.constexpr, POOL: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    b, own_channels, top, x, part = own_tile(channels, height, width)
-    c, x = own_channels[None, :], x[:, None]
-    scale, shift = _load_affine(affine, affine_strides, b, c, channels)
+    b, c, top, end, x, part, parts = own_tile(channels, height, width, TILE)
+    scale, shift, centre = load_affine(affine, affine_step, b, c, channels)
     mask = (c < channels) & (x < width)
-    by_scale = tl.zeros((PIXELS, CHANNELS), tl.float32)
-    by_shift = tl.zeros((PIXELS, CHANNELS), tl.float32)
-    for y in range(top, tl.minimum(top + ROWS, height)):
+    by_scale = tl.zeros((TILE[1], TILE[2]), tl.float32)
+    by_shift = tl.zeros((TILE[1], TILE[2]), tl.float32)
+    for y in range(top, end):
         if POOL:  # an odd row or column lies in two windows, an even one in one
-            spread = tl.zeros((PIXELS, CHANNELS), tl.float32)
+            spread = tl.zeros((TILE[1], TILE[2]), tl.float32)
             for t in tl.static_range(4):
                 v, u = y // 2 + t // 2, x // 2 + t % 2
-                inside = mask & (u < out_width) & (x % 2 >= t % 2)
-                inside &= (v < out_height) & (y % 2 >= t // 2)
+                inside = mask & (2 * u < width) & (x % 2 >= t % 2)
+                inside &= (2 * v < height) & (y % 2 >= t // 2)
                 spread += load(grad, grad_strides, b, c, v, u, inside)
         else:
             spread = load(grad, grad_strides, b, c, y, x, mask)
         value = load(raw, strides, b, c, y, x, mask)
-        z = value * scale + shift
-        passed = tl.where((z <= low) | (z >= high), 0, spread * factor)
-        by_scale += passed * value
+        passed = unless_clamped(spread * factor, value, scale, shift, BOUNDS)
+        by_scale += passed * (value - centre)
         by_shift += passed
-        tl.store(at(grad_x, grad_x_strides, b, c, y, x), passed * scale, mask)
-    store_sums(parts, part, channels, own_channels, tl.sum(by_scale, 0), tl.sum(by_shift, 0))
+        if grad_x is not None:
+            result = passed * scale
+            if terms is not None:
+                result += load_row(terms, 0, c, channels) + load_row(terms, 1, c, channels) * value
+            tl.store(at(grad_x, grad_x_strides, b, c, y, x), result, mask)
+    if sums is not None:
+        rows = tl.sum(by_scale, 0, keep_dims=True), tl.sum(by_shift, 0, keep_dims=True)
+        store_parts(sums + b.to(tl.int64) * 2 * channels * parts, rows, c, channels, part, parts)
 
 
-def _source_arguments(source: Activated) -> tuple[object, ...]:
-    x, affine, low, high = source
-    assert affine is not None
-    return x, x.stride(), affine, affine.stride(), low, high
+def average(source: Activated, window: tuple[int, int], out: Tensor) -> None:
+    x = source.x
+    arguments = x, x.stride(), source.affine, affine_step(source), out, out.stride(), *x.shape[1:]
+    launch(forward_kernel, tile_counts(out)[0], x, *arguments, bounds_of(source), window, **TILE)
 
 
 def forward(source: Activated, pool: bool, out: Tensor) -> None:
-    sizes = *source.x.shape[1:], *out.shape[2:]
-    arguments = *_source_arguments(source), out, out.stride(), *sizes
-    launch(forward_kernel, tile_counts(out)[0], out, *arguments, POOL=pool, num_warps=WARPS)
+    average(source, (3, 3) if pool else (1, 1), out)
 
 
 def backward(
     source: Activated,
     pool: bool,
     grad: Tensor,
-    grad_x: Tensor,
-    grad_affine: Tensor,
+    terms: Tensor | None,
+    grad_x: Tensor | None,
+    with_sums: bool,
     factor: float = 1.0,
-) -> None:
+) -> Tensor | None:
     """Of `grad` times `factor`."""
-    programs, per_image = tile_counts(grad_x)
-    parts = grad_affine.new_empty(len(grad), per_image, *grad_affine.shape[1:])
-    gradients = grad, grad.stride(), grad_x, grad_x.stride(), parts
-    arguments = *_source_arguments(source), *gradients, *grad_x.shape[1:], *grad.shape[2:]
-    factor = factor / 9 if pool else factor
+    x = source.x
+    shape, (programs, parts) = x.shape, tile_counts(x)
+    sums = x.new_empty((shape[0], 2, shape[1], parts), dtype=torch.float32) if with_sums else None
     launch(
-        backward_kernel, programs, grad, *arguments, factor, POOL=pool, num_warps=WARPS, **NO_SPILLS
-    )
-    torch.sum(parts, 1, out=grad_affine)
+        backward_kernel, programs, x, x, x.stride(), source.affine, affine_step(source),
+        grad, grad.stride(), terms, grad_x, None if grad_x is None else grad_x.stride(), sums,
+        *shape[1:], factor / 9 if pool else factor, bounds_of(source), pool, **TILE, **NO_SPILLS,
+    )  # fmt: skip
+    return sums

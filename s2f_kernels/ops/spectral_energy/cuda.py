@@ -77,7 +77,6 @@ def _launch(
     x = x.contiguous()
     if x.data_ptr() % (2 * x.element_size()):  # pixels are loaded in pairs
         x = x.clone()
-    affine = None if affine is None else affine.contiguous()
     batch, channels, size, _ = x.shape
     groups, per_group = len(weights), splits(x, len(weights))
     blocks = min(groups * per_group, _resident_blocks(x))
@@ -101,8 +100,8 @@ def backward(
     weights: Tensor,
     grad: Tensor,
     grad_x: Tensor | None,
-    grad_affine: Tensor | None,
+    grad_sums: Tensor | None,
     weight_parts: Tensor | None,
 ) -> None:
-    gradients = grad.contiguous(), grad_x, grad_affine, weight_parts
+    gradients = grad.contiguous(), grad_x, grad_sums, weight_parts
     _launch("energy_backward", x, affine, weights, *gradients)

@@ -1,6 +1,7 @@
 """The masked FFT magnitude of each plane, summed, with no spectrum kept for the backward pass."""
 
 import functools
+import importlib
 import importlib.util
 import warnings
 from collections.abc import Sequence
@@ -20,9 +21,9 @@ from s2f_kernels.ops.dispatch import (
     or_none,
     refuse_derivative,
 )
-from s2f_kernels.ops.norm_relu.reference import check_affine, norm_relu
-from s2f_kernels.ops.spectral_energy import stock
-from s2f_kernels.ops.spectral_energy.reference import check_arguments, widened
+from s2f_kernels.ops.operands import Activated
+from s2f_kernels.ops.spectral_energy import library_fft, reference, stock
+from s2f_kernels.ops.steps import step
 
 SIZES = (64, 128, 256, 512)
 
@@ -33,23 +34,16 @@ def spectral_energy(x: Tensor, mask: Tensor, per_channel: bool = False) -> Tenso
     Consecutive channels form the G groups. The result is [B,G], or [B,C] with `per_channel`;
     it is float32 unless x is float64.
     """
-    energy = activated_energy(x, None, mask)
+    reference.check_arguments(x, mask)
+    weights = mask.to(torch.promote_types(x.dtype, torch.float32)).sigmoid()
+    form = _spectral_energy if has_kernel(x) and uses_kernel(x) else stock.weighted_magnitude
+    energy = form(x, weights)
     return energy if per_channel else energy.unflatten(1, (mask.shape[0], -1)).sum(2)
 
 
-def activated_energy(x: Tensor, affine: Tensor | None, mask: Tensor) -> Tensor:
-    """The energy [B,C] of norm_relu(x, affine), which is applied as x is loaded."""
-    check_arguments(x, mask)
-    if affine is not None:
-        check_affine(x, affine)
-    weights = mask.to(torch.promote_types(x.dtype, torch.float32)).sigmoid()
-    if uses_kernel(x):
-        return _spectral_energy(x, affine, weights)
-    return stock.weighted_magnitude(x if affine is None else norm_relu(widened(x), affine), weights)
-
-
 def uses_kernel(x: Tensor) -> bool:
-    fits = has_kernel(x) and x.shape[2] == x.shape[3] and any(x.shape[2] == n for n in SIZES)
+    """Whether our own FFT serves x, on a device with kernels."""
+    fits = x.shape[2] == x.shape[3] and any(x.shape[2] == n for n in SIZES)
     return fits and (family(x.device) == "cpu" or _has_cupy())
 
 
@@ -60,11 +54,13 @@ def cupy_requirement() -> str:
 
 @functools.cache
 def _find_cupy() -> bool:
+    """One from before version 14 counts as none: it cannot take torch's stream."""
     found = importlib.util.find_spec("cupy") is not None
+    found = found and hasattr(importlib.import_module("cupy").cuda.Stream, "from_external")
     if not found:
         warnings.warn(
             "spectral_energy runs on torch.fft, which is slower and keeps the spectrum in memory. "
-            f"For the fused kernel: pip install {cupy_requirement()}",
+            f"The fused kernel needs CuPy 14 or newer: pip install {cupy_requirement()} --upgrade",
             stacklevel=2,
         )
     return found
@@ -75,47 +71,64 @@ def _has_cupy() -> bool:
     return _find_cupy()
 
 
-def _empty_energy(x: Tensor, affine: Tensor | None, weights: Tensor) -> Tensor:
+@step(reference.activated_energy)
+def activated_energy(source: Activated, weights: Tensor) -> Tensor:
+    """The energy [B,C] of a source with a ReLU and one affine, or none, under sigmoid(mask)."""
+    x, weights = source.x, weights.contiguous()
+    if not x.shape[0]:
+        return _empty_energy(x, weights)
+    if not uses_kernel(x):
+        return library_fft.forward(source, weights)
+    energy = _empty_energy(x, weights)
+    kernels(__package__, x, "cuda").forward(x, source.affine, weights, energy)
+    return energy
+
+
+@step(reference.activated_energy_backward)
+def activated_energy_backward(
+    source: Activated, weights: Tensor, grad: Tensor, grad_x: Tensor | None, needs_weights: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """The grad_sums, and the weights' gradient. That of x goes to `grad_x`, if there is one.
+
+    With an affine it is added to what `grad_x` holds: the gradient from the conv that reads x too.
+    """
+    x, affine, weights = source.x, source.affine, weights.contiguous()
+    batch, channels = x.shape[:2]
+    if batch and not uses_kernel(x):
+        return library_fft.backward(source, weights, grad, grad_x, needs_weights)
+    with_sums = affine is not None and grad_x is not None
+    sums = weights.new_empty((batch, 2, channels, 1)) if with_sums else None
+    if not batch:
+        return sums, torch.zeros_like(weights) if needs_weights else None
+    launchers, (groups, height, width) = kernels(__package__, x, "cuda"), weights.shape
+    splits = launchers.splits(x, groups)
+    parts = weights.new_empty((groups, splits, height, width)) if needs_weights else None
+    launchers.backward(x, affine, weights, grad, grad_x, sums, parts)
+    return sums, None if parts is None else parts.sum(1) if splits > 1 else parts[:, 0]
+
+
+def _empty_energy(x: Tensor, weights: Tensor) -> Tensor:
     return weights.new_empty(x.shape[:2])
 
 
 @operator(fake=_empty_energy)
-def _spectral_energy(x: Tensor, affine: Tensor | None, weights: Tensor) -> Tensor:
-    energy = _empty_energy(x, affine, weights)
-    if energy.numel():
-        kernels(__package__, x, "cuda").forward(x, affine, weights.contiguous(), energy)
-    return energy
+def _spectral_energy(x: Tensor, weights: Tensor) -> Tensor:
+    return activated_energy(Activated(x), weights)
 
 
-def _empty_gradients(
-    x: Tensor, affine: Tensor | None, weights: Tensor, grad: Tensor, needs: Sequence[bool]
-) -> list[Tensor]:
-    return [
-        if_needed(needs[0], x, *x.shape),
-        if_needed(needs[0] and affine is not None, weights, x.shape[0], 2, x.shape[1]),
-        if_needed(needs[1], weights, *weights.shape),
-    ]
+def _empty_gradients(x: Tensor, weights: Tensor, _: Tensor, needs: Sequence[bool]) -> list[Tensor]:
+    return [if_needed(needs[0], x, *x.shape), if_needed(needs[1], weights, *weights.shape)]
 
 
 @operator(fake=_empty_gradients)
 def _spectral_energy_backward(
-    x: Tensor, affine: Tensor | None, weights: Tensor, grad: Tensor, needs: Sequence[bool]
+    x: Tensor, weights: Tensor, grad: Tensor, needs: Sequence[bool]
 ) -> list[Tensor]:
-    """`needs` is (x and affine, weights)."""
-    grad_x, grad_affine, grad_weights = _empty_gradients(x, affine, weights, grad, needs)
-    if not x.numel():
-        return [grad_x, grad_affine, grad_weights.zero_()]
-    launchers = kernels(__package__, x, "cuda")
-    groups, splits = len(weights), launchers.splits(x, len(weights))
-    parts = or_none(grad_weights)
-    if parts is not None and splits > 1:
-        parts = weights.new_empty((groups * splits, *weights.shape[1:]))
-    launchers.backward(
-        x, affine, weights.contiguous(), grad, or_none(grad_x), or_none(grad_affine), parts
+    grad_x = if_needed(needs[0], x, *x.shape)
+    _, grad_weights = activated_energy_backward(
+        Activated(x), weights, grad, or_none(grad_x), needs[1]
     )
-    if parts is not None and splits > 1:
-        torch.sum(parts.unflatten(0, (groups, splits)), 1, out=grad_weights)
-    return [grad_x, grad_affine, grad_weights]
+    return [grad_x, weights.new_empty(0) if grad_weights is None else grad_weights]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -123,9 +136,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, affine, weights = ctx.saved_tensors
-    needs = [any(ctx.needs_input_grad[:2]), ctx.needs_input_grad[2]]
-    return tuple(or_none(g) for g in _spectral_energy_backward(x, affine, weights, grad, needs))
+    x, weights = ctx.saved_tensors
+    return tuple(map(or_none, _spectral_energy_backward(x, weights, grad, ctx.needs_input_grad)))
 
 
 differentiate(_spectral_energy, _backward, _save)

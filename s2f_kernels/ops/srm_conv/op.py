@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from s2f_kernels.checks import NARROW, PIXELS, check_tensor
+from s2f_kernels.checks import NARROW, check_tensor
 from s2f_kernels.ops.dispatch import (
     differentiate,
     has_kernel,
@@ -19,11 +19,11 @@ from s2f_kernels.ops.dispatch import (
     result_dtype,
     under_autocast,
 )
+from s2f_kernels.ops.operands import OutputGradient
 from s2f_kernels.ops.srm.bank import FILTERS
-from s2f_kernels.ops.srm_conv import stock
-from s2f_kernels.ops.srm_conv.fold import fold, unfold
-from s2f_kernels.ops.srm_conv.reference import normalise
-from s2f_kernels.ops.statistics import OutputGradient, channel_sums, empty_sums
+from s2f_kernels.ops.srm_conv import reference, stock
+from s2f_kernels.ops.srm_conv.fold import fold
+from s2f_kernels.ops.steps import step
 
 
 def srm_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,94 +35,82 @@ def srm_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         check_tensor("bias", bias, (weight.shape[0],), dtypes, x.device)
     if not has_kernel(x):
         return in_float32(stock.srm_conv, x, weight, bias)
-    return _srm_conv(x, weight, bias, [], [], result_dtype(x), False)[0]
+    return _srm_conv(x, weight, bias, result_dtype(x))
 
 
+def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0], *x.shape[2:]), dtype=dtype)
+
+
+@step(reference.stem)
 def stem(
-    x: Tensor, weight: Tensor, mean: Sequence[float], std: Sequence[float], with_sums: bool
-) -> tuple[Tensor, Tensor | None]:
-    """srm_conv of (x − mean) / std, where x may be uint8, and the result's channel sums.
-
-    There is no bias: the BatchNorm that takes the sums absorbs it.
-    """
-    check_tensor("x", x, ("B", len(mean) or "C", "H", "W"), PIXELS)
-    check_tensor("weight", weight, ("O", FILTERS * x.shape[1], 3, 3), device=x.device)
-    if not has_kernel(weight):
-        y = srm_conv(normalise(x, mean, std, weight.dtype), weight)
-        return y, channel_sums(y) if with_sums else None
-    x = x.float() if x.dtype == torch.float64 else x
-    y, sums = _srm_conv(x, weight, None, mean, std, result_dtype(weight), with_sums)
-    return y, sums if with_sums else None
-
-
-def _empty_outputs(
-    x: Tensor, weight: Tensor, bias: Any, mean: Any, std: Any, dtype: torch.dtype, with_sums: bool
-) -> tuple[Tensor, Tensor]:
-    y = x.new_empty((x.shape[0], weight.shape[0], *x.shape[2:]), dtype=dtype)
-    return y, empty_sums(weight, with_sums)
-
-
-@operator(fake=_empty_outputs)
-def _srm_conv(
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
     mean: Sequence[float],
     std: Sequence[float],
+    weight: Tensor,
+    bias: Tensor | None,
     dtype: torch.dtype,
-    with_sums: bool,
-) -> tuple[Tensor, Tensor]:
-    y, sums = _empty_outputs(x, weight, bias, mean, std, dtype, with_sums)
-    if not y.numel():
-        return y, sums.zero_()
-    taps, bias = fold(weight, x, centred=True), None if bias is None else bias.float().contiguous()
-    kernels(__package__, x).forward(x, mean, std, taps, bias, y, or_none(sums))
-    return y, sums
+    with_moments: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """srm_conv of (x − mean) / std, where x may be uint8, and the result's moments."""
+    y, bias = _empty_output(x, weight, bias, dtype), None if bias is None else bias.contiguous()
+    return y, kernels(__package__, x).forward(x, mean, std, weight, bias, y, with_moments)
 
 
-def _empty_gradients(x: Tensor, weight: Tensor, needs: Sequence[bool], *_: Any) -> list[Tensor]:
-    return [if_needed(needs[0], x, *x.shape), if_needed(needs[1], weight, *weight.shape)]
+@step(reference.stem_backward)
+def stem_backward(
+    x: Tensor,
+    mean: Sequence[float],
+    std: Sequence[float],
+    weight: Tensor,
+    gradient: OutputGradient,
+    needs_x: bool,
+    needs_weight: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradient of x, and the weight's in float32."""
+    launchers, grad_x, grad_weight = kernels(__package__, x), None, None
+    if needs_x:
+        grad_x, taps = x.new_empty(x.shape), fold(weight, x, centred=False)
+        for channel, deviation in enumerate(std):
+            taps.unflatten(2, (len(std), -1))[:, :, channel].div_(deviation)
+        launchers.grad_input(gradient, taps, grad_x)
+    if needs_weight:
+        grad_weight = torch.empty_like(weight, dtype=torch.float32)
+        launchers.grad_weight(x, mean, std, gradient, grad_weight)
+    return grad_x, grad_weight
+
+
+@operator(fake=_empty_output)
+def _srm_conv(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return stem(x, (), (), weight, bias, dtype, False)[0]
+
+
+def _empty_gradients(x: Tensor, weight: Tensor, needs: Sequence[bool], _: Tensor) -> list[Tensor]:
+    grad_weight = torch.empty_like(weight) if needs[1] else weight.new_empty(0)
+    return [if_needed(needs[0], x, *x.shape), grad_weight]
 
 
 @operator(fake=_empty_gradients)
 def _srm_conv_backward(
-    x: Tensor,
-    weight: Tensor,
-    needs: Sequence[bool],
-    mean: Sequence[float],
-    std: Sequence[float],
-    grad: Tensor,
-    y: Tensor | None,
-    grad_sums: Tensor | None,
+    x: Tensor, weight: Tensor, needs: Sequence[bool], grad: Tensor
 ) -> list[Tensor]:
-    grad_x, grad_weight = _empty_gradients(x, weight, needs)
-    if not x.numel():
-        return [grad_x, grad_weight.zero_()]
-    launchers, gradient = kernels(__package__, x), OutputGradient(grad, y, grad_sums)
-    if needs[0]:
-        taps = fold(weight, x, centred=False)
-        for channel, deviation in enumerate(std):
-            taps.unflatten(2, (len(std), -1))[:, :, channel].div_(deviation)
-        launchers.grad_input(gradient, taps, grad_x)
-    if needs[1]:
-        grad_weight.copy_(unfold(launchers.grad_taps(x, mean, std, gradient), x))
-    return [grad_x, grad_weight]
+    gradients = stem_backward(x, (), (), weight, OutputGradient(grad), needs[0], needs[1])
+    pairs = zip(gradients, (x, weight), strict=True)
+    return [like.new_empty(0) if value is None else value.to(like.dtype) for value, like in pairs]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, ctx.mean, ctx.std, _, with_sums = inputs
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, bias, _ = inputs
     ctx.bias_dtype = None if bias is None else bias.dtype
-    ctx.save_for_backward(x, weight, output[0] if with_sums else None)
+    ctx.save_for_backward(x, weight)
 
 
-def _backward(ctx: Any, grad: Tensor, grad_sums: Tensor) -> tuple[Any, ...]:
-    x, weight, y = ctx.saved_tensors
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
     needs = ctx.needs_input_grad
-    grad_x, grad_weight = _srm_conv_backward(
-        x, weight, needs[:2], ctx.mean, ctx.std, grad, y, None if y is None else grad_sums
-    )
+    grad_x, grad_weight = _srm_conv_backward(x, weight, needs[:2], grad)
     grad_bias = grad.sum((0, 2, 3), dtype=ctx.bias_dtype) if needs[2] else None
-    return or_none(grad_x), or_none(grad_weight), grad_bias, None, None, None, None
+    return or_none(grad_x), or_none(grad_weight), grad_bias, None
 
 
 differentiate(_srm_conv, _backward, _save)

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from s2f_kernels.ops.operands import OutputGradient, moments_of, whole
 from s2f_kernels.ops.srm.reference import srm
-from s2f_kernels.ops.statistics import channel_sums
 
 
 def srm_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -24,7 +24,29 @@ def normalise(x: Tensor, mean: Sequence[float], std: Sequence[float], dtype: tor
 
 
 def stem(
-    x: Tensor, weight: Tensor, mean: Sequence[float], std: Sequence[float], with_sums: bool
+    x: Tensor,
+    mean: Sequence[float],
+    std: Sequence[float],
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    with_moments: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    y = srm_conv(normalise(x, mean, std, weight.dtype), weight)
-    return y, channel_sums(y) if with_sums else None
+    y = srm_conv(normalise(x, mean, std, weight.dtype), weight, bias)
+    return y, moments_of(y) if with_moments else None
+
+
+def stem_backward(
+    x: Tensor,
+    mean: Sequence[float],
+    std: Sequence[float],
+    weight: Tensor,
+    gradient: OutputGradient,
+    needs_x: bool,
+    needs_weight: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    with torch.enable_grad():
+        x, weight = x.detach().to(weight).requires_grad_(needs_x), weight.detach().requires_grad_()
+        y, _ = stem(x, mean, std, weight, None, weight.dtype, False)
+        y.backward(whole(gradient))
+    return x.grad, weight.grad if needs_weight else None

@@ -1,227 +1,146 @@
-"""The folded 7×7 filter on the GPU, as matrix products on the tensor cores.
+"""Launches the stem's kernels: triton_taps.py, triton_kernels.py and triton_input.py."""
 
-A program owns a run of pixels in one row. Per input channel it gathers their 49 differences, padded
-to 64, in float32, and only then rounds them for the product. A run that holds a row's first or last
-pixel takes one more product, with that pixel's own taps. float32 uses three TF32 products each.
-"""
-
+import functools
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from s2f_kernels.ops.srm_conv import fold
-from s2f_kernels.ops.statistics import OutputGradient
+from s2f_kernels.ops.operands import OutputGradient
+from s2f_kernels.ops.srm.reference import WEIGHT
+from s2f_kernels.ops.srm_conv.triton_input import grad_input as grad_input
+from s2f_kernels.ops.srm_conv.triton_kernels import forward_kernel, grad_taps_kernel
+from s2f_kernels.ops.srm_conv.triton_taps import prepare_kernel, unfold_kernel
 from s2f_kernels.ops.tiles import (
-    DITHER,
     NO_SPILLS,
-    at,
+    blocks,
+    card,
+    empty_moments,
     gradient_arguments,
     launch,
-    load_gradient,
-    peel,
-    store_sums,
+    precision_of,
 )
 
-TAPS, SLOTS = tl.constexpr(fold.TAPS), tl.constexpr(64)
-OUTPUTS, INPUTS = tl.constexpr(32), tl.constexpr(16)  # channels per program
-FIRST, INNER, LAST = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+_PACKED_PIXELS = 1024  # per program
+_BORDER_SLOTS = 8
+# With a share for every eighth processor, these fill each processor with inner programs.
+_FORWARD_SLOTS, _GRADIENT_SLOTS = _BORDER_SLOTS + 32, _BORDER_SLOTS + 16
+_MOST_TILES = 128  # in one float32 sum on the tensor cores, which round towards zero
 
 
-@triton.jit
-def _edge_class(i, size):
-    return tl.where(i == 0, FIRST, tl.where(i == size - 1, LAST, INNER))
+class _Arithmetic(NamedTuple):
+    span: int  # pixels that share a window
+    packed: torch.dtype
+    factors: torch.dtype
+    parts: int
+    precision: str
 
 
-@triton.jit
-def _sides(start, stop, width):
-    """The range of edge classes that pixels start to stop may have."""
-    return tl.where(start <= 0, FIRST, INNER), tl.where(stop >= width, LAST, INNER) + 1
+def _arithmetic(x: Tensor, mean: Sequence[float], dtype: torch.dtype) -> _Arithmetic:
+    precision = precision_of(dtype)
+    if x.dtype == torch.uint8 and x.shape[1] <= 3 and all(0 <= m <= 255 for m in mean):
+        parts = 1 if dtype == torch.bfloat16 else 3 if precision == "exact" else 2  # 8 bits each
+        return _Arithmetic(2, torch.bfloat16, torch.bfloat16, parts, "half")
+    return _Arithmetic(1, torch.float32, dtype, 1, precision)
 
 
-@triton.jit
-def _product(a, b, total, dtype: tl.constexpr):
-    if dtype == tl.float32:
-        return tl.dot(a, b, total, input_precision="tf32x3")
-    else:
-        return tl.dot(a.to(dtype), b.to(dtype), total)
+def _form(
+    x: Tensor, mean: Sequence[float], std: Sequence[float], weight: Tensor, span: int
+) -> tuple[Any, ...]:
+    offsets = tuple(float(round(m) if span == 2 else m) for m in mean)
+    remainders = tuple(offset - m for offset, m in zip(offsets, mean, strict=True))
+    normalisation = offsets, remainders, tuple(1 / s for s in std)
+    return x.shape[1], weight.shape[0], span, *normalisation, weight.stride()
 
 
-@triton.jit
-def _differences(image, strides, b, c, y, x, slot, height, width, MEAN, STD):
-    """For slots and pixels x, which broadcast: the normalised neighbour less the centre."""
-    mean, scale = 0.0, 1.0
-    for i in tl.static_range(len(MEAN)):
-        mean, scale = tl.where(c == i, MEAN[i], mean), tl.where(c == i, 1 / STD[i], scale)
-    dy, dx = slot // 8 - 3, slot % 8 - 3
-    row_inside = (dy <= 3) & (y + dy >= 0) & (y + dy < height)
-    inside = row_inside & ((dx <= 3) & (x < width) & (x + dx >= 0) & (x + dx < width))
-    pixel = at(image, strides, b, c, y, x)
-    centre = tl.load(pixel, x < width, other=0).to(tl.float32)
-    address = pixel + dy.to(tl.int64) * strides[2] + dx.to(tl.int64) * strides[3]
-    # Padding is zero after normalisation, so the mean before it.
-    neighbour = tl.where(inside, tl.load(address, inside).to(tl.float32), mean)
-    difference = neighbour - tl.where((dy == 0) & (dx == 0), mean, centre)
-    return tl.where(x < width, difference * scale, 0)
+@functools.cache
+def _host_bank(pinned: bool) -> Tensor:
+    taps = WEIGHT.flatten(1)
+    bank = torch.cat([taps, -taps.double().sum(1, keepdim=True).float()], dim=1)
+    return bank.pin_memory() if pinned else bank
 
 
-@triton.jit
-def _tap_in(slot):
-    """Taps lie in an 8×8 grid of slots, which makes their addresses linear. Also: is it a tap?"""
-    return slot // 8 * 7 + slot % 8, (slot // 8 < 7) & (slot % 8 < 7)
+def _bank(x: Tensor) -> Tensor:
+    """[30,26]: each filter's taps, and minus their sum."""
+    # Copied on every call: a tensor kept on the GPU could land in a CUDA graph's private pool.
+    return _host_bank(x.is_cuda).to(x.device, non_blocking=True, copy=True)
 
 
-@triton.jit
-def forward_kernel(
-    image, strides, taps, bias, out, out_strides, parts, channels, outputs, height, width,
-    MEAN: tl.constexpr, STD: tl.constexpr, RUN: tl.constexpr,
-):  # fmt: skip
-    block, part = peel(tl.program_id(0), tl.cdiv(outputs, OUTPUTS))
-    run, rest = peel(part, tl.cdiv(width, RUN))
-    y, b = peel(rest, height)
-    own_outputs, slot = block * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, SLOTS)
-    t, is_tap = _tap_in(slot[:, None])
-    o, x = own_outputs[None, :], (run * RUN + tl.arange(0, RUN))[:, None]
-    total = tl.zeros((RUN, OUTPUTS), tl.float32)
-    for c in range(channels):
-        values = _differences(image, strides, b, c, y, x, slot[None, :], height, width, MEAN, STD)
-        first_side, end_side = _sides(run * RUN, (run + 1) * RUN, width)
-        for side in range(first_side, end_side):
-            row = ((_edge_class(y, height) * 3 + side) * channels + c) * TAPS + t
-            own = tl.load(taps + row * outputs + o, is_tap & (o < outputs), other=0)
-            pixels = tl.where(_edge_class(x, width) == side, values, 0)
-            total = _product(pixels, own, total, out.dtype.element_ty)
-    if bias is not None:
-        total += tl.load(bias + o, o < outputs, other=0)
-    tl.store(at(out, out_strides, b, o, y, x), total, (o < outputs) & (x < width))
-    if parts is not None:  # there is no bias then, so pixels past the row's end are zero
-        store_sums(parts, part, outputs, own_outputs, tl.sum(total, 0), tl.sum(total * total, 0))
+def _prepare(
+    x: Tensor, form: tuple[Any, ...], arithmetic: _Arithmetic, weight: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The packed pixels, and the taps if there is a weight."""
+    (batch, channels, height, width), span = x.shape, arithmetic.span
+    groups, pitch = blocks(channels, 4), blocks(width + 8, 16) * 16
+    packed = x.new_empty((batch, groups, height + 7, pitch, 4), dtype=arithmetic.packed)
+    folds, bank, taps = 0, None, None
+    if weight is not None:
+        matrices = 9 * groups * blocks(form[1], 32)
+        folds, bank = matrices * 4 * span, _bank(x)
+        taps = x.new_empty((matrices, arithmetic.parts, 256, 32 * span), dtype=arithmetic.factors)
+    launch(
+        prepare_kernel, folds + batch * groups * blocks((height + 7) * pitch, _PACKED_PIXELS), x,
+        x, x.stride(), packed, weight, bank, taps, height, width, pitch, folds, form,
+        *arithmetic[3:], _PACKED_PIXELS, num_stages=1, **NO_SPILLS,
+    )  # fmt: skip
+    return packed, taps
 
 
-@triton.jit(do_not_specialize=["bands", "band_rows"])
-def grad_taps_kernel(
-    image, strides, grad, grad_strides, out, out_strides, grad_sums, parts, channels, outputs,
-    height, width, bands, band_rows, MEAN: tl.constexpr, STD: tl.constexpr, RUN: tl.constexpr,
-):  # fmt: skip
-    """A program owns one input channel in a band: the first row, the last, or some inner ones."""
-    c, rest = peel(tl.program_id(0), channels)
-    block, part = peel(rest, tl.cdiv(outputs, OUTPUTS))
-    band, b = peel(part, bands)
-    inner_top = 1 + (band - 2) * band_rows
-    top = tl.where(band == 0, 0, tl.where(band == 1, tl.maximum(height - 1, 1), inner_top))
-    inner_end = tl.minimum(top + band_rows, height - 1)
-    end = tl.where(band == 0, 1, tl.where(band == 1, height, inner_end))
-    o, slot = (block * OUTPUTS + tl.arange(0, OUTPUTS))[None, :], tl.arange(0, SLOTS)[:, None]
-    t, is_tap = _tap_in(slot)
-    runs = tl.cdiv(width, RUN)
-    for side in tl.static_range(3):
-        # Inner pixels go run by run along each row; those of an end, RUN rows at a time.
-        total = tl.zeros((SLOTS, OUTPUTS), tl.float32)
-        for step in range((end - top) * runs if side == INNER else tl.cdiv(end - top, RUN)):
-            if side == INNER:
-                y, x = top + step // runs, step % runs * RUN + tl.arange(0, RUN)
-                wanted = (x > 0) & (x < width - 1)
-                rows, row_of_column, columns = y, y, x
-            else:
-                y = top + step * RUN + tl.arange(0, RUN)
-                column = tl.full((RUN,), 0, tl.int32) + (0 if side == FIRST else width - 1)
-                wanted = (y < end) & (_edge_class(column, width) == side)
-                rows, row_of_column = y[None, :], y[:, None]
-                columns = tl.where(wanted, column, width)
-            values = _differences(
-                image, strides, b, c, rows, columns[None, :], slot, height, width, MEAN, STD
-            )
-            mask = (columns < width)[:, None] & (o < outputs)
-            grads = load_gradient(
-                grad, grad_strides, out, out_strides, grad_sums, outputs,
-                b, o, row_of_column, columns[:, None], mask,
-            )  # fmt: skip
-            grads = tl.where(wanted[:, None], grads, 0)
-            total = _product(values, grads, total, grad.dtype.element_ty)
-        row = ((part.to(tl.int64) * 3 + side) * channels + c) * TAPS + t
-        tl.store(parts + row * outputs + o, total / DITHER, is_tap & (o < outputs))
+def _shares(x: Tensor, span: int, run: int, slots: int) -> int:
+    batch, _, height, width = x.shape
+    per_slot = blocks(batch * height * blocks(width, span * run), slots - _BORDER_SLOTS)
+    return max(min(card(x).processors // 8, per_slot), blocks(per_slot, _MOST_TILES), 1)
 
 
-@triton.jit
-def grad_input_kernel(
-    grad, grad_strides, out, out_strides, grad_sums, taps, grad_x, grad_x_strides, channels,
-    outputs, height, width, RUN: tl.constexpr,
-):  # fmt: skip
-    """A program gathers what the 49 outputs around each of its pixels send back."""
-    block, rest = peel(tl.program_id(0), tl.cdiv(channels, INPUTS))
-    run, rest = peel(rest, tl.cdiv(width, RUN))
-    y, b = peel(rest, height)
-    c = (block * INPUTS + tl.arange(0, INPUTS))[None, :]
-    x = (run * RUN + tl.arange(0, RUN))[:, None]
-    total = tl.zeros((RUN, INPUTS), tl.float32)
-    for step in range(tl.cdiv(outputs, OUTPUTS) * TAPS):
-        t, output_block = peel(tl.cast(step, tl.int32), TAPS)
-        o = output_block * OUTPUTS + tl.arange(0, OUTPUTS)
-        v, shift = y - (t // 7 - 3), t % 7 - 3
-        u = x - shift
-        inside = (u >= 0) & (u < width) & (o < outputs)[None, :] & (v >= 0) & (v < height)
-        grads = load_gradient(
-            grad, grad_strides, out, out_strides, grad_sums, outputs, b, o[None, :], v, u, inside
-        )
-        first_side, end_side = _sides(run * RUN - shift, (run + 1) * RUN - shift, width)
-        for side in range(first_side, end_side):
-            row = ((_edge_class(v, height) * 3 + side) * channels + c) * TAPS + t
-            mask = (c < channels) & (o < outputs)[:, None]
-            own = tl.load(taps + row * outputs + o[:, None], mask, other=0)
-            pixels = tl.where(_edge_class(u, width) == side, grads, 0)
-            total = _product(pixels, own, total, grad.dtype.element_ty)
-    tl.store(at(grad_x, grad_x_strides, b, c, y, x), total / DITHER, (c < channels) & (x < width))
+def _forward_tuning(arithmetic: _Arithmetic, x: Tensor) -> tuple[int, int, dict[str, int]]:
+    """Windows in a tile, their entries in a step, and the compiler's options."""
+    return 128, 32, {"num_warps": 4, "num_stages": 3}
 
 
-# Pixels and warps per program: the most work per thread that compiles without spills. float32
-# needs more registers, since it holds each factor as a TF32 value and its remainder.
-FORWARD = {"RUN": 64, "num_warps": 4, "num_stages": 1, **NO_SPILLS}
-FORWARD_FLOAT32 = GRAD_INPUT = {"RUN": 64, "num_warps": 8, "num_stages": 1}
-GRAD_TAPS = {"RUN": 32, "num_warps": 8, "num_stages": 1, **NO_SPILLS}
+def _gradient_tuning(arithmetic: _Arithmetic, x: Tensor) -> tuple[int, dict[str, int]]:
+    return 64, {"num_warps": 8, "num_stages": 2}
 
 
 def forward(
     x: Tensor,
     mean: Sequence[float],
     std: Sequence[float],
-    taps: Tensor,
+    weight: Tensor,
     bias: Tensor | None,
     y: Tensor,
-    sums: Tensor | None,
-) -> None:
+    with_moments: bool,
+) -> Tensor | None:
+    arithmetic = _arithmetic(x, mean, y.dtype)
+    form = _form(x, mean, std, weight, arithmetic.span)
+    packed, taps = _prepare(x, form, arithmetic, weight)
+    run, depth, options = _forward_tuning(arithmetic, x)
     batch, outputs, height, width = y.shape
-    options = FORWARD_FLOAT32 if y.dtype == torch.float32 else FORWARD
-    runs = batch * height * triton.cdiv(width, options["RUN"])
-    parts = None if sums is None else taps.new_empty(runs, *sums.shape)
-    arguments = x, x.stride(), taps, bias, y, y.stride(), parts, x.shape[1], *y.shape[1:]
-    programs = runs * triton.cdiv(outputs, OUTPUTS.value)
-    launch(forward_kernel, programs, x, *arguments, MEAN=tuple(mean), STD=tuple(std), **options)
-    if parts is not None:
-        torch.sum(parts, 0, dtype=torch.float64, out=sums)
+    shares = _shares(x, arithmetic.span, run, _FORWARD_SLOTS)
+    moments = empty_moments(y, _FORWARD_SLOTS * shares) if with_moments else None
+    launch(
+        forward_kernel, _FORWARD_SLOTS * shares * blocks(outputs, 32), x, packed, taps, bias,
+        y, y.stride(), moments, batch, height, width, packed.shape[3], shares, form,
+        *arithmetic[3:], _FORWARD_SLOTS, run, depth, **options, **NO_SPILLS,
+    )  # fmt: skip
+    return moments
 
 
-def grad_taps(
-    x: Tensor, mean: Sequence[float], std: Sequence[float], gradient: OutputGradient
-) -> Tensor:
-    batch, outputs, height, _ = gradient.grad.shape
-    channels = x.shape[1]
-    band_rows = min(max(batch * height // 256, 4), 32)  # enough programs, but few partial sums
-    bands = 2 + triton.cdiv(max(height - 2, 0), band_rows)
-    parts = x.new_empty(batch, bands, 3, channels * fold.TAPS, outputs, dtype=torch.float32)
-    sizes = channels, *gradient.grad.shape[1:], bands, band_rows
-    arguments = x, x.stride(), *gradient_arguments(gradient), parts, *sizes
-    programs = batch * bands * channels * triton.cdiv(outputs, OUTPUTS.value)
-    launch(grad_taps_kernel, programs, x, *arguments, MEAN=tuple(mean), STD=tuple(std), **GRAD_TAPS)
-    by_band = parts.sum(0)
-    return torch.stack([by_band[0], by_band[2:].sum(0), by_band[1]])
-
-
-def grad_input(gradient: OutputGradient, taps: Tensor, grad_x: Tensor) -> None:
-    batch, channels, height, width = grad_x.shape
-    sizes = channels, *gradient.grad.shape[1:]
-    arguments = *gradient_arguments(gradient), taps, grad_x, grad_x.stride(), *sizes
-    runs = batch * height * triton.cdiv(width, GRAD_INPUT["RUN"])
-    programs = runs * triton.cdiv(channels, INPUTS.value)
-    launch(grad_input_kernel, programs, grad_x, *arguments, **GRAD_INPUT)
+def grad_weight(
+    x: Tensor, mean: Sequence[float], std: Sequence[float], gradient: OutputGradient, out: Tensor
+) -> None:
+    arithmetic = _arithmetic(x, mean, gradient.grad.dtype)
+    form = _form(x, mean, std, out, arithmetic.span)
+    packed, _ = _prepare(x, form, arithmetic, None)
+    run, options = _gradient_tuning(arithmetic, x)
+    batch, outputs, height, width = gradient.grad.shape
+    shares = _shares(x, arithmetic.span, run, _GRADIENT_SLOTS)
+    matrices = packed.shape[1] * blocks(outputs, 32)
+    by_share = out.new_empty((shares, _GRADIENT_SLOTS, matrices, 256, 32 * arithmetic.span))
+    launch(
+        grad_taps_kernel, shares * _GRADIENT_SLOTS * matrices, x, packed,
+        *gradient_arguments(gradient), by_share, batch, height, width, packed.shape[3], shares,
+        form, *arithmetic[3:], _GRADIENT_SLOTS, run, **options, **NO_SPILLS,
+    )  # fmt: skip
+    arguments = by_share.sum(0), _bank(x), out, height, width, form, _GRADIENT_SLOTS
+    launch(unfold_kernel, 9 * 4 * matrices, x, *arguments, num_stages=1, **NO_SPILLS)

@@ -1,0 +1,135 @@
+"""Compares each step that the kernels take with its reference, in float64 on the same operands.
+
+Unlike a comparison of whole models, this says where an error arose, and no rounding adds up.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from s2f_kernels.ops.dispatch import family
+from s2f_kernels.ops.operands import AFFINE_ROWS, Activated
+from s2f_kernels.ops.steps import observed
+from s2f_kernels.precision import allows_tf32
+
+_HALVES = (torch.bfloat16, torch.float16)
+_TF32_TOLERANCE = 2e-3
+
+
+class Comparison(NamedTuple):
+    step: str
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def tolerances(dtype: torch.dtype) -> tuple[float, float]:
+    """The largest relative errors of outputs and of gradients, with TF32 off."""
+    return (1e-2, 1e-2) if dtype in _HALVES else (1e-5, 1e-4)
+
+
+def relative_error(result: Tensor, expected: Tensor) -> float:
+    """‖result − expected‖ / ‖expected‖. Infinite for another shape, or for a NaN."""
+    if result.shape != expected.shape:
+        return math.inf
+    wanted = expected.detach().to(result.device, torch.float64)
+    error = (result.detach().double() - wanted).norm() / wanted.norm().clamp_min(1e-300)
+    return math.inf if error.isnan() else float(error)
+
+
+@contextmanager
+def compared(any_input: bool = False) -> Iterator[list[Comparison]]:
+    """Yields a list that gains an entry for every step taken inside, on this thread.
+
+    With `any_input`, a step may also be off by what rounding its operands would do. A blank image
+    needs that: the phases of its spectrum are noise, and some of its sums cancel entirely.
+    """
+    comparisons: list[Comparison] = []
+    with observed(partial(_compare, comparisons, any_input)):
+        yield comparisons
+
+
+def _compare(
+    comparisons: list[Comparison],
+    any_input: bool,
+    name: str,
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    arguments: tuple[Any, ...],
+) -> Any:
+    before, tolerance = tree_map(_wide_copy, arguments), _tolerance(name, arguments)
+    result = kernel(*arguments)
+
+    def outcome(operands: Any) -> list[Tensor]:
+        with torch.no_grad():
+            return _tensors((reference(*operands), operands))  # some steps change their operands
+
+    ours = _tensors((result, arguments))
+    expected = outcome(tree_map(_wide_copy, before))
+    error = _worst_error(ours, expected)
+    if any_input and error > tolerance:
+        for seed in range(3):
+            moved = outcome(_rounded_differently(name, before, tolerance, seed))
+            tolerance = max(tolerance, 4 * _worst_error(moved, expected))
+    comparisons.append(Comparison(name, error, tolerance))
+    return result
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _wide_copy(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return leaf.detach().to(torch.float64 if leaf.is_floating_point() else leaf.dtype, copy=True)
+
+
+def _tolerance(name: str, arguments: tuple[Any, ...]) -> float:
+    dtypes = [getattr(leaf, "dtype", leaf) for leaf in tree_leaves(arguments)]
+    narrowest = next((dtype for dtype in dtypes if dtype in _HALVES), torch.float32)
+    multiplies = name.startswith(("stem", "norm_conv"))
+    in_tf32 = multiplies and family(_tensors(arguments)[0].device) == "gpu" and allows_tf32()
+    return max(tolerances(narrowest)[name.endswith("backward")], _TF32_TOLERANCE * in_tf32)
+
+
+def _rounded_differently(name: str, operands: Any, tolerance: float, seed: int) -> Any:
+    generator, spectral = torch.Generator().manual_seed(seed), "energy" in name
+    size = 1e-6 if spectral else tolerance / 10  # the FFT is float32, whatever it loads
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or not leaf.is_floating_point():
+            return tree_map(_wide_copy, leaf)
+        return leaf * (1 + size * torch.randn(leaf.shape, generator=generator)).to(leaf)
+
+    # Elsewhere, moving what is activated would flip ReLUs, which no kernel's rounding does.
+    return tree_map(move, operands, is_leaf=lambda n: isinstance(n, Activated) and not spectral)
+
+
+def _worst_error(results: list[Tensor], expected: list[Tensor]) -> float:
+    errors = [0.0]
+    for result, wanted in zip(results, expected, strict=True):
+        if result.ndim > 2 and result.shape[-1] != wanted.shape[-1]:
+            result = result.sum(-1, keepdim=True)  # the reference's sums have one part
+        both_lost = ~result.isfinite() & ~wanted.to(result.dtype).isfinite()
+        rows = (_rows(t.masked_fill(both_lost, 0)) for t in (result, wanted))
+        errors += map(relative_error, *rows)
+    return max(errors)
+
+
+def _rows(table: Tensor) -> list[Tensor]:
+    """The rows of an affine or of sums differ too much in size to be compared together."""
+    if table.ndim < 2 or table.shape[0] > AFFINE_ROWS:
+        return [table]
+    if table.ndim == 2 or table.shape[1] > AFFINE_ROWS or table.dtype == torch.uint8:
+        return list(table)
+    return list(table.flatten(0, 1))

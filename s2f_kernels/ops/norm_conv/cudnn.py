@@ -1,0 +1,125 @@
+"""Layers too wide for our own conv: cuDNN's, channels-last, between single passes in Triton.
+
+One pass activates every source into a shared buffer, so nothing is concatenated, and one sums the
+output. The backward pass makes the buffer again. Programs own tiles as norm_relu's do.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from s2f_kernels.ops.norm_relu import triton as norm_relu
+from s2f_kernels.ops.norm_relu.triton import TILE, own_tile, tile_counts
+from s2f_kernels.ops.operands import Activated, OutputGradient, empty_channels_last
+from s2f_kernels.ops.tiles import (
+    DITHER,
+    add_to_moments,
+    at,
+    empty_moments,
+    gradient_arguments,
+    launch,
+    load,
+    load_gradient,
+    moments_along,
+    store_parts,
+)
+from s2f_kernels.precision import allows_tf32
+
+_GEOMETRY = (1, 1), (1, 1), (1, 1), False, (0, 0), 1  # stride, padding, dilation, ..., groups
+
+
+@triton.jit
+def moments_kernel(out, strides, moments, all_parts, channels, height, width, TILE: tl.constexpr):
+    b, c, top, end, x, part, parts = own_tile(channels, height, width, TILE)
+    mean = tl.zeros((TILE[1], TILE[2]), tl.float32)
+    squares = tl.zeros((TILE[1], TILE[2]), tl.float32)
+    for y in range(top, end):
+        value = load(out, strides, b, c, y, x, (c < channels) & (x < width))
+        mean, squares = add_to_moments(mean, squares, value, y - top + 1)
+    rows = moments_along(0, mean, squares, end - top, x < width)
+    store_parts(moments, rows, c, channels, b * parts + part, all_parts)
+
+
+@triton.jit
+def gradient_kernel(
+    grad, grad_strides, out, out_strides, terms, total, total_strides, channels, height, width,
+    TILE: tl.constexpr,
+):  # fmt: skip
+    b, c, top, end, x, _, _ = own_tile(channels, height, width, TILE)
+    mask = (c < channels) & (x < width)
+    for y in range(top, end):
+        value = load_gradient(
+            grad, grad_strides, out, out_strides, terms, channels, b, c, y, x, mask
+        )
+        tl.store(at(total, total_strides, b, c, y, x), value, mask)
+
+
+def _activate(sources: list[Activated], dtype: torch.dtype) -> Tensor:
+    first = sources[0].x
+    if len(sources) == 1 and sources[0].affine is None:
+        return _for_cudnn(first, dtype)
+    batch, channels, height, width = first.shape
+    joined = empty_channels_last(first, batch, len(sources) * channels, height, width, dtype=dtype)
+    for source, share in zip(sources, joined.split(channels, dim=1), strict=True):
+        norm_relu.forward(source, False, share)
+    return joined
+
+
+def _for_cudnn(x: Tensor, dtype: torch.dtype) -> Tensor:
+    layout = torch.channels_last
+    return x.to(dtype, memory_format=layout).contiguous(memory_format=layout)
+
+
+def forward(
+    sources: list[Activated], weight: Tensor, dtype: torch.dtype, with_moments: bool
+) -> tuple[Tensor, Tensor | None]:
+    cudnn = torch.backends.cudnn
+    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    settings = cudnn.benchmark, deterministic, cudnn.enabled, allows_tf32()
+    # Unlike conv2d, this takes the choice of TF32 for one call.
+    y = torch._convolution(
+        _activate(sources, dtype), _for_cudnn(weight, dtype), None, *_GEOMETRY, *settings
+    )
+    y = _for_cudnn(y, dtype)
+    if not with_moments:
+        return y, None
+    programs, per_image = tile_counts(y)
+    moments = empty_moments(y, len(y) * per_image)
+    arguments = y, y.stride(), moments, len(y) * per_image, *y.shape[1:]
+    launch(moments_kernel, programs, y, *arguments, **TILE)
+    return y, moments
+
+
+def _whole(gradient: OutputGradient) -> tuple[Tensor, float]:
+    """The gradient, and the factor that its results still need."""
+    grad = gradient.grad
+    if gradient.terms is None:
+        return _for_cudnn(grad, grad.dtype), 1.0
+    total = empty_channels_last(grad, *grad.shape)
+    arguments = *gradient_arguments(gradient), total, total.stride(), *grad.shape[1:]
+    launch(gradient_kernel, tile_counts(grad)[0], grad, *arguments, **TILE)
+    return total, 1 / DITHER.value
+
+
+def backward(
+    sources: list[Activated],
+    weight: Tensor,
+    gradient: OutputGradient,
+    needs_sources: bool,
+    grad_weight: Tensor | None,
+) -> list[tuple[Tensor | None, Tensor | None]]:
+    grad, factor = _whole(gradient)
+    operands = grad, _activate(sources, grad.dtype), _for_cudnn(weight, grad.dtype), None
+    wanted = needs_sources, grad_weight is not None, False
+    grad_joined, by_weight, _ = torch.ops.aten.convolution_backward(*operands, *_GEOMETRY, wanted)
+    if grad_weight is not None:
+        grad_weight.copy_(by_weight).mul_(factor)
+    if not needs_sources:
+        return [(None, None)] * len(sources)
+    results: list[tuple[Tensor | None, Tensor | None]] = []
+    for source, share in zip(sources, grad_joined.chunk(len(sources), dim=1), strict=True):
+        grad_x, with_sums = torch.empty_like(source.x), source.affine is not None
+        sums = norm_relu.backward(source, False, share, None, grad_x, with_sums, factor)
+        results.append((grad_x, sums))
+    return results
