@@ -25,11 +25,12 @@ from sklearn.datasets import load_sample_images
 
 from s2fnet import Monitor, S2FNet, evaluate, predict_files, train
 from s2fnet.cli.terminal import out, table
-from s2fnet.devices import float32_mode, pick_device
-from s2fnet.folders import find_images
+from s2fnet.data.folders import find_images
 from s2fnet.memory import keep_freed_memory
-from s2fnet.settings import Recipe
-from s2fnet.trainer import Trainer
+from s2fnet.runtime.devices import pick_device
+from s2fnet.runtime.precision import float32_mode
+from s2fnet.training.recipe import Recipe
+from s2fnet.training.step import Trainer
 
 IMAGES = 1000
 # Height, width: near the shares of the paper's test sets, and ImageNet's usual size.
@@ -119,7 +120,7 @@ def scoring_rows(name, root, device):
     views = random_views(8 if device.type == "cpu" else 32, device)
 
     def allowed():
-        with torch.no_grad(), float32_mode("fp32"):
+        with torch.no_grad(), float32_mode("fp32", device, model.runs_fused(device)):
             computing = per_image(lambda: model(views), len(views), device, samples=12)
         # On the CPU the two share the cores; beside a GPU they overlap.
         return (sum if device.type == "cpu" else max)([computing, decoding(root, cores)])

@@ -13,15 +13,16 @@ from sklearn.datasets import load_sample_images
 from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
-from s2fnet.folders import FAKE, REAL, Labelled, PathLike, Paths, find_labelled
-from s2fnet.metrics import Metrics, measure
-from s2fnet.model import S2FNet
-from s2fnet.monitor import LOG, Monitor
+from s2fnet.data.folders import FAKE, REAL, Labelled, Paths, find_labelled
+from s2fnet.models.networks import S2FNet
 from s2fnet.plots import save_figure
 from s2fnet.plots.patches import plot_patches
-from s2fnet.scoring import score
-from s2fnet.settings import SEED, Recipe
-from s2fnet.trainer import Trainer
+from s2fnet.runtime.monitor import LOG, Monitor
+from s2fnet.runtime.settings import SEED, PathLike
+from s2fnet.scoring.files import score
+from s2fnet.scoring.metrics import Metrics, measure
+from s2fnet.training.recipe import Recipe
+from s2fnet.training.step import Trainer
 
 _STEPS, _BATCH_SIZE, _LEARNING_RATE = 48, 8, 1e-3
 _MOST_HELD_OUT = 50  # per class

@@ -15,13 +15,11 @@ if TYPE_CHECKING:
 def check(device: options.Device = None) -> None:
     """Compare each operator with its reference, and print versions for a bug report."""
     from s2f_kernels.selftest import versions
-    from s2fnet.devices import pick_device
 
-    with terminal():
-        chosen = pick_device(device)
-    for name, version in versions().items():
-        say(f"{name}: {version}", console=out)
-    _show_checks(chosen)
+    with terminal(), options.process_on(device, "fp32") as chosen:
+        for name, version in versions().items():
+            say(f"{name}: {version}", console=out)
+        _show_checks(chosen)
 
 
 def _show_checks(device: "torch.device") -> None:
@@ -53,10 +51,8 @@ def demo(
 ) -> None:
     """Check the kernels, train for half a minute, and time a step against the reference model."""
     from s2fnet.demo import run_demo
-    from s2fnet.devices import pick_device
 
-    with terminal() as monitor:
-        chosen = pick_device(device)
+    with terminal() as monitor, options.process_on(device, "tf32") as chosen:
         _show_checks(chosen)
         result = run_demo(data, output, chosen, image_size, monitor)
     held_out, fused, reference = result.held_out, result.fused_seconds, result.reference_seconds

@@ -1,15 +1,20 @@
 """Flags that several commands share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from s2fnet import settings
 from s2fnet.cli.terminal import fail
+from s2fnet.models.config import ModelFlags
+from s2fnet.runtime import settings
 
 if TYPE_CHECKING:
-    from s2fnet.model import Detector
+    import torch
+
+    from s2fnet.models.detector import Detector
 
 Device = Annotated[
     str | None, Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if there is one")
@@ -20,6 +25,9 @@ Workers = Annotated[
 ]
 Precision = Annotated[
     settings.Precision, Option(help="tf32 is fp32 with TensorFloat-32 in a GPU's convolutions.")
+]
+Fused = Annotated[
+    bool, Option(help="Run the fused kernels, or else the slower reference operators.")
 ]
 Weights = Annotated[Path | None, Option(help="A .safetensors or .pth checkpoint.")]
 DataRoot = Annotated[Path, Option(help="One set, or a folder with a set per generator.")]
@@ -44,19 +52,30 @@ and pass RUN/model_best.safetensors. Or use those that the paper's authors publi
 weights/AiDet_FFT_8.pth in the GitHub repository lonely-boat11/S2F-Net."""
 
 
-def load_model(
+@contextmanager
+def process_on(device: str | None, precision: settings.Precision) -> Iterator["torch.device"]:
+    """A command owns its process, so it sets torch's switches, which is the fastest way."""
+    from s2f_kernels.precision import without_tf32
+    from s2fnet.runtime.devices import made_current, pick_device
+
+    chosen = pick_device(device)
+    with made_current(chosen), without_tf32() if precision == "fp32" else nullcontext():
+        yield chosen
+
+
+@contextmanager
+def loaded_model(
     weights: Path | None,
     device: str | None,
-    image_size: int | None = None,
-    patch_power: int | None = None,
-    region_quantile: float | None = None,
-) -> "Detector":
+    flags: ModelFlags = ModelFlags(),  # noqa: B008
+    precision: settings.Precision = "fp32",
+    fused: bool = True,
+) -> Iterator["Detector"]:
     if weights is None:
         fail(*_NO_WEIGHTS.splitlines())
-    from s2fnet.checkpoint import load
-    from s2fnet.devices import pick_device
-    from s2fnet.patches import set_patches
+    from s2fnet.models.checkpoint import load
 
-    model = load(weights).to(pick_device(device))
-    set_patches(model, image_size, patch_power, region_quantile)
-    return model
+    model = load(weights, fused)
+    model.config = flags.applied_to(model.config)
+    with process_on(device, precision) as chosen:
+        yield model.to(chosen)

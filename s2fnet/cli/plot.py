@@ -8,7 +8,8 @@ from typer import Option
 
 from s2fnet.cli import options
 from s2fnet.cli.terminal import say, terminal
-from s2fnet.settings import PLOTTED_IMAGES, SEED
+from s2fnet.models.config import ModelFlags
+from s2fnet.runtime.settings import PLOTTED_IMAGES, SEED
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,13 +40,16 @@ def patches(
     region_quantile: options.RegionQuantile = None,
 ) -> None:
     """The patches chosen from an image, and its two mosaics."""
-    from s2fnet import S2FNet, load
-    from s2fnet.patches import set_patches
+    from s2fnet.models.checkpoint import load
+    from s2fnet.models.networks import build
     from s2fnet.plots.patches import plot_patches
 
+    flags = ModelFlags(
+        image_size=image_size, patch_power=patch_power, region_quantile=region_quantile
+    )
     with terminal():
-        model = load(weights) if weights else S2FNet(lfa="none")
-        set_patches(model, image_size, patch_power, region_quantile)
+        config = flags.applied_to(load(weights).config) if weights else flags.new_config()
+        model = build(config)
         _save(plot_patches(image, model.transform(seed)), output)
 
 
@@ -85,8 +89,7 @@ def texture(
 @app.command()
 def masks(weights: options.Weights = None, output: Output = Path("outputs/masks.png")) -> None:
     """LFA's masks: initial, learned, and their difference (Figures 6 and 8)."""
-    with terminal():
-        model = options.load_model(weights, "cpu")
+    with terminal(), options.loaded_model(weights, "cpu") as model:
         from s2fnet.plots.masks import plot_masks
 
         _save(plot_masks(model), output)
@@ -103,8 +106,7 @@ def tsne(
     num_workers: options.Workers = None,
 ) -> None:
     """t-SNE of the features that enter the last layer (Figure 9)."""
-    with terminal() as monitor:
-        model = options.load_model(weights, device)
+    with terminal() as monitor, options.loaded_model(weights, device) as model:
         from s2fnet.plots.sample import Sample
         from s2fnet.plots.tsne import plot_tsne
 

@@ -8,8 +8,9 @@ from typer import Argument, Option
 
 from s2fnet.cli import options
 from s2fnet.cli.terminal import fail, out, say, table, terminal
-from s2fnet.settings import SEED, THRESHOLD, Degradation
-from s2fnet.text import number_cell, printable
+from s2fnet.models.config import ModelFlags
+from s2fnet.runtime.settings import SEED, THRESHOLD, Degradation
+from s2fnet.runtime.text import number_cell, printable
 
 Threshold = Annotated[
     float, Option(help="An image is fake at or above this probability.", min=0, max=1)
@@ -40,14 +41,20 @@ def evaluate(
     precision: options.Precision = "fp32",
     batch_size: BatchSize = None,
     device: options.Device = None,
+    fused: options.Fused = True,
     num_workers: options.Workers = None,
 ) -> None:
     """Measure accuracy and average precision on each generator's images."""
-    with terminal() as monitor:
-        model = options.load_model(weights, device, image_size, patch_power, region_quantile)
+    flags = ModelFlags(
+        image_size=image_size, patch_power=patch_power, region_quantile=region_quantile
+    )
+    with (
+        terminal() as monitor,
+        options.loaded_model(weights, device, flags, precision, fused) as model,
+    ):
         _protect(weights, output, summary)
-        from s2fnet import evaluation
-        from s2fnet.scoring import Scoring
+        from s2fnet.scoring import evaluation
+        from s2fnet.scoring.files import Scoring
 
         result = evaluation.evaluate(
             model,
@@ -89,6 +96,7 @@ def predict(
     precision: options.Precision = "fp32",
     batch_size: BatchSize = None,
     device: options.Device = None,
+    fused: options.Fused = True,
     num_workers: options.Workers = None,
 ) -> None:
     """Give each image in files or folders its probability of being generated."""
@@ -96,11 +104,16 @@ def predict(
     if not sources:
         fail("name a file or a folder to score, with --input")
     printing = print_each or output is None
-    with terminal(bar=not (printing and out.is_terminal)) as monitor:
-        model = options.load_model(weights, device, image_size, patch_power, region_quantile)
+    flags = ModelFlags(
+        image_size=image_size, patch_power=patch_power, region_quantile=region_quantile
+    )
+    with (
+        terminal(bar=not (printing and out.is_terminal)) as monitor,
+        options.loaded_model(weights, device, flags, precision, fused) as model,
+    ):
         _protect(weights, output)
-        from s2fnet.prediction import predict_files
-        from s2fnet.scoring import Scoring
+        from s2fnet.scoring.files import Scoring
+        from s2fnet.scoring.prediction import predict_files
 
         scoring = Scoring(seed, precision, None, batch_size, num_workers)
         verdicts = {"real": 0, "fake": 0}
@@ -117,7 +130,7 @@ def predict(
 
 def _protect(weights: Path | None, *outputs: Path | None) -> None:
     """A slip such as `--output *.png` must not cost an image or the weights."""
-    from s2fnet.images import is_image
+    from s2fnet.data.images import is_image
 
     taken = {weights and weights.resolve()}
     for path in filter(None, outputs):

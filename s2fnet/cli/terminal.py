@@ -11,8 +11,8 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Column, Table
 
-from s2fnet.monitor import Monitor
-from s2fnet.text import printable
+from s2fnet.runtime.monitor import Monitor
+from s2fnet.runtime.text import printable
 
 FAILURE, USAGE = 1, 2
 

@@ -13,7 +13,9 @@ from typer import Option
 
 from s2fnet.cli import options
 from s2fnet.cli.terminal import say, terminal
-from s2fnet.settings import CHECKPOINT_SECONDS, Lfa, Recipe, Variant
+from s2fnet.models.config import Lfa, Variant
+from s2fnet.runtime.settings import CHECKPOINT_SECONDS
+from s2fnet.training.recipe import Recipe
 
 
 def train(
@@ -39,6 +41,9 @@ def train(
     lfa: Annotated[
         Lfa | None, Option(help="The LFA branches that are on.", show_default="both")
     ] = None,
+    channels: Annotated[
+        int | None, Option(help="Width of every conv.", min=1, show_default="32")
+    ] = None,
     epochs: Annotated[int, Option(help="Passes over the images.", min=1)] = Recipe.epochs,
     batch_size: Annotated[
         int, Option(help="Images per step, over all processes.", min=1)
@@ -55,27 +60,33 @@ def train(
         float, Option(help="Time between checkpoints within an epoch.", min=0)
     ] = CHECKPOINT_SECONDS,
     device: options.Device = None,
+    fused: options.Fused = True,
     num_workers: options.Workers = None,
 ) -> None:
     """Train a detector, by default with the paper's recipe. It runs under torchrun too."""
     # A default must not be taken for a wish to change a resumed run.
     sources = {f.name: context.get_parameter_source(f.name) for f in dataclasses.fields(Recipe)}
     given = {n: context.params[n] for n, s in sources.items() if s and s.name != "DEFAULT"}
-    from s2fnet import training
+    from s2fnet.training import run
 
-    with terminal() as monitor, _stop_on_signals() as (stop, received):
+    with (
+        terminal() as monitor,
+        options.process_on(device, precision) as chosen,
+        _stop_on_signals() as (stop, received),
+    ):
         try:
-            training.train(
+            run.train(
                 output_dir,
                 resume=resume,
-                device=device,
+                device=chosen,
+                fused=fused,
                 num_workers=num_workers,
                 checkpoint_seconds=checkpoint_seconds,
                 monitor=monitor,
                 stop=stop,
                 **given,
             )
-        except training.Stopped as stopped:
+        except run.Stopped as stopped:
             say(f"{stopped}. To go on: s2fnet train --resume --output-dir {output_dir}")
             raise typer.Exit(128 + min(received, default=signal.SIGTERM)) from None
 

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from numpy.typing import ArrayLike
 
-from s2fnet.files import atomic_write
-from s2fnet.text import printable
+from s2fnet.runtime.files import atomic_write
+from s2fnet.runtime.text import printable
 
 CLASS_COLOURS = ("#0072b2", "#d55e00")  # real and fake; colour-blind readers can tell them apart
 

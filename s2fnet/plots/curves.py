@@ -6,9 +6,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from s2fnet.folders import PathLike
 from s2fnet.plots import new_figure, plain
-from s2fnet.run_folder import METRICS_FILE
+from s2fnet.runtime.settings import PathLike
+from s2fnet.training.folder import METRICS_FILE
 
 _PANELS = {
     "train_loss": "Training loss",

@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure, SubFigure
 
 from s2f_kernels.nn import FrequencyAttention, initial_mask
-from s2fnet.model import Detector
+from s2fnet.models.detector import Detector
 from s2fnet.plots import diverging, new_figure, show
 
 _COLUMNS = 8

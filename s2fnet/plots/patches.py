@@ -9,9 +9,9 @@ from matplotlib.patches import Rectangle
 from s2f_kernels import sample_origins, smash, texture_diversity
 from s2f_kernels.checks import check_fits
 from s2f_kernels.nn import Smash
-from s2fnet.folders import PathLike
-from s2fnet.images import read_image
+from s2fnet.data.images import read_image
 from s2fnet.plots import new_figure, plain, show
+from s2fnet.runtime.settings import PathLike
 
 _COLOURS = {"poor": "#00e5ff", "rich": "#ff2bd6"}  # rare in photographs
 _LONGEST_SIDE = 2048  # Matplotlib would make several floating copies of a 200 MP photo

@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from s2fnet.folders import FAKE, REAL, PathLike, find_labelled
-from s2fnet.loader import Batches, Transform
-from s2fnet.monitor import LOG, Monitor
-from s2fnet.settings import PLOTTED_IMAGES, SEED, require
+from s2fnet.data.batch import Transform
+from s2fnet.data.folders import FAKE, REAL, find_labelled
+from s2fnet.data.loader import Batches
+from s2fnet.runtime.monitor import LOG, Monitor
+from s2fnet.runtime.settings import PLOTTED_IMAGES, SEED, PathLike, require
 
 Group = tuple[str, int]  # a set's name, and a label
 

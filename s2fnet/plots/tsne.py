@@ -5,12 +5,13 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from sklearn.manifold import TSNE
+from torch import Tensor
 
-from s2fnet.folders import CLASS_NAMES
-from s2fnet.model import Detector
+from s2fnet.data.folders import CLASS_NAMES
+from s2fnet.models.detector import Detector
 from s2fnet.plots import CLASS_COLOURS, new_figure, plain
 from s2fnet.plots.sample import Sample
-from s2fnet.scoring import Scoring, score
+from s2fnet.scoring.files import Scoring, score
 
 _MARKERS = ("o", "x")
 _FEWEST = 4
@@ -22,7 +23,7 @@ def plot_tsne(model: Detector, sample: Sample) -> Figure:
     scoring = Scoring(sample.seed, num_workers=sample.num_workers)
     sample.monitor.begin("Computing features", len(sample.order))
     features, groups = [], []
-    for batch in score(model, sample.paths, scoring, sample.monitor, sample.order, model.features):
+    for batch in score(model, sample.paths, scoring, sample.monitor, sample.order, _features_of):
         features += batch.data.tolist()
         groups += [sample.groups[index] for index in batch.indices]
     if len(np.unique(features, axis=0)) < _FEWEST:
@@ -46,6 +47,10 @@ def plot_tsne(model: Detector, sample: Sample) -> Figure:
     keys = [_key(colour, "s") for colour in colours.values()]
     by_set.legend(keys, map(plain, names), **_BESIDE)
     return figure
+
+
+def _features_of(model: Detector, views: Tensor) -> Tensor:
+    return model.features(views)
 
 
 def _key(colour: object, marker: str) -> Line2D:

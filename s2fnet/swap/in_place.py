@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from s2f_kernels.checks import PIXELS, check_tensor
 from s2f_kernels.reference import normalise
-from s2fnet.layouts import LAYOUTS, Layout, is_standard_bank, layout_of
-from s2fnet.model import Detector
+from s2fnet.models.detector import Detector
+from s2fnet.models.fusing import NO_KERNELS
+from s2fnet.models.layouts import LAYOUTS, Layout, is_standard_bank, layout_of
+from s2fnet.runtime.devices import CPU
 from s2fnet.swap.checks import FuseError, Glue, obstacle
 from s2fnet.swap.parts import find, fused_forward, normalisation
 from s2fnet.swap.probe import probe
@@ -88,7 +90,7 @@ class _Fused(nn.Module):
         elif len(arguments) != 1:
             found = "the fused pass takes the views and no other argument"
         else:
-            found = obstacle(self, layout, self._s2f_glue)
+            found = obstacle(self, layout, self._s2f_glue, getattr(arguments[0], "device", CPU))
         if found is None:
             check_tensor("views", arguments[0], ("B", 2, 3, "H", "W"), PIXELS)
             torch._assert_async(
@@ -96,7 +98,7 @@ class _Fused(nn.Module):
                 "the SRM bank was changed after s2fnet.fuse, and the fused kernels would ignore it",
             )
             return fused_forward(self, layout, arguments[0])
-        if not torch.compiler.is_compiling():
+        if found != NO_KERNELS and not torch.compiler.is_compiling():
             warnings.warn(f"running the model's own, slower forward: {found}", stacklevel=2)
         args = tuple(_as_floating(self, layout, value) for value in args)
         kwargs = {name: _as_floating(self, layout, value) for name, value in kwargs.items()}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from s2f_kernels import reference, spectral_energy, srm
 from s2f_kernels.nn import channel_gain
-from s2fnet.layouts import Layout
+from s2fnet.models.layouts import Layout
 from s2fnet.swap.checks import FuseError
 from s2fnet.swap.parts import find, wiring_of
 
@@ -75,7 +75,7 @@ def junctions(
             energy = spectral_energy(x, branch.gate.mask, per_channel=True)
             x = x * channel_gain(energy, *branch.gate)[..., None, None]
         branches.append(x)
-    expected = branches[0] - branches[1] if layout.subtract else torch.cat(branches, dim=1)
+    expected = branches[0] - branches[1] if wiring.subtract else torch.cat(branches, dim=1)
     step = "the join of the two views"
     if layout.gates:
         step = f"LFA ({layout.gates[0][0].rpartition('.')[0]}) or {step}"

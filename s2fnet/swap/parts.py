@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from s2f_kernels.fused import Branch, Gate, Wiring, fused_features
-from s2fnet.fused import in_units_of
-from s2fnet.layouts import Layout
+from s2fnet.models.fusing import Parts, in_units_of, layers_of
+from s2fnet.models.layouts import Layout
 
 
 def find(model: nn.Module, path: str) -> Any:
@@ -20,12 +20,18 @@ def find(model: nn.Module, path: str) -> Any:
 
 def stage_layers(model: nn.Module, layout: Layout, path: str) -> list[nn.Module]:
     """A stage without the pool that may end it."""
-    layers = list(find(model, path))
-    return layers[:-1] if ends_in_pool(layout, path) else layers
+    layers = layers_of(find(model, path))
+    return layers[:-1] if layout.pool_ends_stage and path != layout.stages[-1] else layers
 
 
-def ends_in_pool(layout: Layout, path: str) -> bool:
-    return layout.pool_ends_stage and path != layout.stages[-1]
+def parts_of(model: nn.Module, layout: Layout) -> Parts:
+    return Parts(
+        [(path, find(model, path)) for path in layout.stems],
+        [(path, find(model, path)) for path in layout.stages],
+        layout.stem_activation,
+        srm=(layout.srm, find(model, layout.srm)),
+        pool_ends_stage=layout.pool_ends_stage,
+    )
 
 
 def normalisation(layout: Layout, views: Tensor) -> tuple[list[float], list[float]]:
@@ -42,7 +48,7 @@ def wiring_of(model: nn.Module, layout: Layout, views: Tensor) -> Wiring:
         for i, branch in enumerate(layout.branches)
     )
     stages = [stage_layers(model, layout, path) for path in layout.stages]
-    return Wiring((first, second), stages, *normalisation(layout, views), layout.subtract)
+    return Wiring((first, second), stages, *normalisation(layout, views), layout.ours.subtracts)
 
 
 def fused_forward(model: nn.Module, layout: Layout, views: Tensor) -> Tensor:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from s2f_kernels.fused import needs_sums
-from s2f_kernels.precision import without_tf32
-from s2fnet.layouts import PUBLIC_SIZE, Layout
+from s2fnet.models.layouts import PUBLIC_SIZE, Layout
+from s2fnet.runtime.devices import CPU
+from s2fnet.runtime.precision import float32_mode
 from s2fnet.swap.checks import FuseError
 from s2fnet.swap.junctions import junctions, tracing
 from s2fnet.swap.parts import find, fused_forward
@@ -163,7 +164,7 @@ def _isolated(model: nn.Module) -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
-        stack.enter_context(without_tf32())
+        stack.enter_context(float32_mode("fp32", CPU, fused=False))
         for buffer in model.buffers():  # a closure in the copy still calls the original's layers
             stack.callback(_put_back, buffer, buffer.clone())
         yield

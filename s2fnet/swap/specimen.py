@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from s2f_kernels.reference import SRM_WEIGHT
-from s2fnet.layouts import Layout
+from s2fnet.models.layouts import Layout
 from s2fnet.swap.parts import find
 
 

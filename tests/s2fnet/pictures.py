@@ -44,9 +44,9 @@ def write_bad_files(folder):
     }
 
 
-def lively_model(size):
+def lively_model(size, **options):
     """With BatchNorm's initial statistics, a new model would give all images nearly one score."""
-    model = S2FNet(size=size)
+    model = S2FNet(size=size, **options)
     update_bn([torch.randint(256, (4, 2, 3, size, size), dtype=torch.uint8)], model)
     return model.eval()
 

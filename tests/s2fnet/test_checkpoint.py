@@ -1,7 +1,11 @@
+import argparse
+import datetime
 import re
 import zipfile
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors
 import safetensors.torch
@@ -11,8 +15,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from examples import public_models
-from s2fnet import PatchCraft, S2FNet, load, save
-from s2fnet.model import Patches
+from s2f_kernels.reference import SRM_WEIGHT
+from s2fnet import ModelConfig, PatchCraft, S2FNet, load, save
+from s2fnet.models.networks import build
 from tests.agreement import assert_same_state, random_views
 
 
@@ -27,40 +32,80 @@ def with_statistics(model, size):
     return model.eval()
 
 
+def metadata_of(path):
+    with safetensors.safe_open(path, "pt") as stored:
+        return stored.metadata()
+
+
 @given(
-    variant=st.sampled_from(["paper", "release"]),
-    groups=st.sampled_from([1, 4, 32]),
+    variant=st.sampled_from(["paper", "release", "patchcraft"]),
+    groups=st.sampled_from([1, 2, 4]),
     lfa=st.sampled_from(["both", "high", "low", "none"]),
-    patches=st.builds(Patches, st.integers(3, 9), st.integers(1, 3), st.integers(18, 50)),
+    channels=st.sampled_from([4, 12, 32]),
+    patch=st.integers(3, 9),
+    grid=st.integers(1, 3),
+    count=st.integers(18, 50),
 )
-def test_our_format_keeps_weights_and_settings(tmp_path, variant, groups, lfa, patches):
-    model = S2FNet(variant, groups, patches.patch * patches.grid, lfa)
-    model.patches = patches
+def test_our_format_keeps_weights_and_config(
+    tmp_path, variant, groups, lfa, channels, patch, grid, count
+):
+    network = {"lfa": "none"} if variant == "patchcraft" else {"groups": groups, "lfa": lfa}
+    shape = {"channels": channels, "size": patch * grid, "grid": grid, "count": count}
+    model = build(config := ModelConfig(variant=variant, **network, **shape), seed=count)
     save(model, tmp_path / "m.safetensors")
     loaded = load(tmp_path / "m.safetensors")
-    for name in ("variant", "groups", "size", "lfa", "patches"):
-        assert getattr(loaded, name) == getattr(model, name)
-    assert not loaded.training
+    assert (loaded.config, loaded.training) == (config, False)
     assert_same_state(loaded, model)
 
 
-def test_the_metadata_of_version_1(tmp_path):
-    save(S2FNet(size=64), tmp_path / "m.safetensors")
-    with safetensors.safe_open(tmp_path / "m.safetensors", "pt") as stored:
-        assert stored.metadata() == {
-            **{"format_version": "1", "variant": "paper", "groups": "8", "lfa": "both"},
-            **{"size": "64", "patch": "8", "grid": "8", "count": "192"},
-        }
+def test_the_metadata_of_version_2(tmp_path):
+    """The checksum is pinned too: files that users hold must keep matching it."""
+    model = S2FNet(size=64)
+    for number, value in enumerate(model.state_dict().values()):
+        value.fill_(number)
+    save(model, tmp_path / "m.safetensors")
+    assert metadata_of(tmp_path / "m.safetensors") == {
+        **{"format_version": "2", "variant": "paper", "groups": "8", "lfa": "both"},
+        **{"channels": "32", "size": "64", "patch": "8", "grid": "8", "count": "192"},
+        "sha256": "PIN",
+    }
+
+
+@pytest.mark.parametrize("variant", ["paper", "patchcraft"])
+def test_version_1_of_both_formats_opens(tmp_path, variant):
+    """At a size that makes no mosaic, which was allowed then."""
+    ours = variant != "patchcraft"
+    model = S2FNet(groups=4, size=21, lfa="low", grid=1) if ours else PatchCraft(21, grid=1)
+    network = {"variant": variant, "groups": 4, "lfa": "low"} if ours else {"variant": variant}
+    entries = {"format_version": 1, **network, "size": 21, "patch": 21, "grid": 1, "count": 3}
+    safetensors.torch.save_file(
+        model.state_dict(), tmp_path / "model", {k: str(v) for k, v in entries.items()}
+    )
+    architecture = (network if ours else dict.fromkeys(["variant", "groups", "lfa"])) | {
+        "patches": [21, 1, 3]
+    }
+    state = {"recipe": {}, "architecture": architecture, "trainer": {"model": model.state_dict()}}
+    torch.save({"format_version": 1, **state}, tmp_path / "state")
+    for name in ("model", "state"):
+        assert load(tmp_path / name).config == model.config
+        assert_same_state(load(tmp_path / name), model)
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".pth"])
-@pytest.mark.parametrize("make", [PatchCraft, lambda size: S2FNet("release", size=size)])
+@pytest.mark.parametrize("name", ["3f9a0c", "m.bin", "m.pth", "m.safetensors"])
+def test_the_content_decides_and_not_the_name(tmp_path, suffix, name):
+    save(model := S2FNet("release", size=16), path := tmp_path / f"saved{suffix}")
+    assert_same_state(load(path.rename(tmp_path / name)), model)
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".pth"])
+@pytest.mark.parametrize("make", [PatchCraft, partial(S2FNet, "release")])
 def test_unusual_patches_survive_either_format(tmp_path, make, suffix):
-    model = with_statistics(make(32), 32).to(memory_format=torch.channels_last)
-    model.patches = Patches(16, 2, 11)
+    model = with_statistics(make(size=32, channels=16, grid=2, count=11), 32)
+    model.to(memory_format=torch.channels_last)
     save(nn.DataParallel(model), tmp_path / f"m{suffix}")
     loaded = load(tmp_path / f"m{suffix}", fused=False)
-    assert (type(loaded), loaded.patches, loaded.fused) == (type(model), model.patches, False)
+    assert (type(loaded), loaded.config, loaded.fused) == (type(model), model.config, False)
     assert_same_state(loaded, model.cpu())
 
 
@@ -80,13 +125,83 @@ def test_public_weights_give_the_same_logits_and_go_back(tmp_path, make, entry, 
     assert_same_state(blank, theirs)
 
 
-@pytest.mark.parametrize("entry", [None, "model", "state_dict", "netC"])
-@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "_orig_mod.module."])
-def test_every_wrapping_of_a_state_dict(tmp_path, entry, prefix):
-    theirs = public_models.Release(16)
-    state = {prefix + key: value for key, value in theirs.state_dict().items()}
-    torch.save({entry: state, "epoch": 3} if entry else state, tmp_path / "m.pth")
-    assert torch.equal(load(tmp_path / "m.pth").head.weight, theirs.fc.fc.weight)
+@pytest.fixture(scope="module")
+def states():
+    return [public_models.Release(16).state_dict() for _ in range(2)]
+
+
+def prefixed(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+def assert_loads(path, content, state, **options):
+    torch.save(content, path, **options)
+    assert torch.equal(load(path).head.weight, state["fc.fc.weight"])
+
+
+NAMES = st.sampled_from(["model", "state_dict", "netC", "module", "_orig_mod"]) | st.text("ab_.")
+
+
+@given(entries=st.lists(NAMES | st.integers(0, 2), max_size=3), prefix=st.lists(NAMES, max_size=3))
+def test_any_entry_and_any_prefix(tmp_path, states, entries, prefix):
+    content = prefixed("".join(f"{name}." for name in prefix), states[0])
+    for entry in entries:
+        content = {entry: content, "epoch": 3, "loss": torch.ones(())}
+    assert_loads(tmp_path / "m.pth", content, states[0])
+
+
+def test_what_lies_around_and_inside_the_weights(tmp_path, states):
+    counters = {
+        f"{path}total_{n}": torch.ones(1) for path in ("", "fc.") for n in ("ops", "params")
+    }
+    for content in (
+        states[0] | counters,
+        prefixed("net_", states[0] | counters) | {"criterion.pos_weight": torch.ones(1)},
+        {key.replace("fc.", "fc._orig_mod.", 1): value for key, value in states[0].items()},
+        [states[0], {"lr": 1}],
+        {"net": states[0], "ema": {k: v for k, v in states[1].items() if "running" not in k}},
+    ):
+        assert_loads(tmp_path / "m.pth", content, states[0])
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("allowed", [[], [argparse.Namespace]])
+def test_a_training_script_s_own_notes_are_passed_over(tmp_path, states, zipped, allowed):
+    notes = {
+        "args": argparse.Namespace(lr=np.float32(1), root=Path("data"), steps=range(3)),
+        "best": np.float64(0.9),
+        "epoch": np.int64(3),
+        "curve": np.arange(3.0),
+        "at": datetime.datetime.now(datetime.UTC),
+    }
+    with torch.serialization.safe_globals(allowed):
+        before = set(torch.serialization.get_safe_globals())
+        content = {"net": states[0], **notes}
+        assert_loads(tmp_path / "m.pth", content, states[0], _use_new_zipfile_serialization=zipped)
+        assert set(torch.serialization.get_safe_globals()) == before
+
+
+def test_of_several_models_the_usual_entry_wins_or_none(tmp_path, states):
+    path, (first, second) = tmp_path / "m.pth", states
+    for usual in ("model", "state_dict", "netC"):
+        assert_loads(path, {"ema": second, usual: first}, first)
+    assert_loads(path, {"netC": second, "model": first}, first)
+    assert_loads(path, {"model": prefixed("ema.", second) | prefixed("module.", first)}, first)
+    for content, cause in (
+        ({"net": first, "ema": second}, r"2 models: \['net'\]; \['ema'\]"),
+        (prefixed("a.", first) | prefixed("b.", second), "2 models: .*prefix 'a.'.*prefix 'b.'"),
+        (prefixed("module.", first) | second, "2 models"),
+        ({"model": first | {"gamma": torch.ones(1)}, "ema": second}, "extra 'gamma'"),
+    ):
+        torch.save(content, path)
+        refused(path, cause)
+
+
+def test_public_weights_of_a_size_without_a_mosaic_still_load(tmp_path):
+    torch.save(public_models.Release(21).state_dict(), tmp_path / "m.pth")
+    assert load(tmp_path / "m.pth").config == ModelConfig(
+        variant="release", size=21, grid=1, count=3
+    )
 
 
 def test_a_file_saved_from_a_gpu(tmp_path, monkeypatch):
@@ -123,6 +238,26 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, suffix, kept):
     refused(cut, "truncated")
 
 
+@pytest.mark.parametrize("suffix", [".safetensors", ".pth"])
+@given(place=st.floats(0.05, 0.95))
+def test_zeroed_bytes_are_named_by_a_checksum(tmp_path, suffix, place):
+    whole, damaged = tmp_path / f"whole{suffix}", tmp_path / f"damaged{suffix}"
+    if not whole.exists():
+        save(S2FNet("release", size=16), whole)
+    data = whole.read_bytes()
+    for start in (int(place * len(data)), *[len(data) - 9000] * (suffix != ".pth")):
+        damaged.write_bytes(data[:start] + bytes(9000) + data[start + 9000 :])
+        refused(damaged, "damaged.*checksum")
+
+
+def test_a_pth_written_without_checksums_loads(tmp_path, states):
+    torch.serialization.set_crc32_options(False)
+    try:
+        assert_loads(tmp_path / "m.pth", states[0], states[0])
+    finally:
+        torch.serialization.set_crc32_options(True)
+
+
 @pytest.mark.parametrize("name", ["m.safetensors", "m.pth"])
 def test_a_git_lfs_pointer_is_named(tmp_path, name):
     (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")
@@ -135,12 +270,13 @@ def test_a_missing_file_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-def test_code_in_a_pickle_never_runs(tmp_path, zipped):
+def test_code_in_a_pickle_never_runs(tmp_path, states, zipped):
     class Toucher:
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
 
-    torch.save({"model": Toucher()}, tmp_path / "m.pth", _use_new_zipfile_serialization=zipped)
+    content = {"model": states[0], "args": argparse.Namespace(inside=Toucher())}
+    torch.save(content, tmp_path / "m.pth", _use_new_zipfile_serialization=zipped)
     refused(tmp_path / "m.pth", "carries code")
     assert not (tmp_path / "ran").exists()
 
@@ -150,6 +286,7 @@ def test_code_in_a_pickle_never_runs(tmp_path, zipped):
     [
         (nn.Linear(2, 2).state_dict(), "not the weights of S²F-Net or PatchCraft.*'weight'"),
         ({"epoch": 1}, "no state dict"),
+        (PatchCraft(16).state_dict(), "bare state dict of one of our models"),
         (torch.zeros(3), "holds a Tensor"),
     ],
 )
@@ -161,8 +298,8 @@ def test_other_content_is_refused(tmp_path, content, cause):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("hpf.hpf.weight", public_models.WEIGHT + 1e-4, "not the standard SRM bank"),
-        ("hpf.hpf.weight", public_models.WEIGHT[:29], "not the standard SRM bank"),
+        ("hpf.hpf.weight", SRM_WEIGHT + 1e-4, "not the standard SRM bank"),
+        ("hpf.hpf.weight", SRM_WEIGHT[:29], "not the standard SRM bank"),
         ("hpf.hpf.weight", None, "lacks hpf.hpf.weight"),
         ("freAttent.high_freq_mask", None, "lacks freAttent.high_freq_mask"),
         ("fc.fc.bias", None, "lacks fc.fc.bias"),
@@ -177,23 +314,29 @@ def test_edited_weights_are_refused(tmp_path, key, value, cause):
     refused(tmp_path / "m.pth", cause)
 
 
+UNCHECKED = {"format_version": "1", "sha256": None}
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"format_version": "2"}, "version is '2'.*upgrade"),
+        ({"format_version": "3"}, "version is '3'.*upgrade"),
+        ({"count": "193"}, "checksum"),
+        ({"count": "193", "format_version": "1"}, "checksum"),
+        ({"sha256": None}, "checksum"),
+        ({"channels": "8000000", **UNCHECKED}, "lacks the weights of convs"),
         ({"variant": "other"}, "variant must be"),
         ({"groups": "eight"}, "groups must be a whole number"),
         ({"lfa": None}, "lacks 'lfa'"),
         ({"grid": "4"}, "does not make views of size 16"),
         ({"count": "5"}, "count must be at least"),
-        ({"size": "8000000", "patch": "1000000"}, "lacks masks"),
+        ({"size": "8000000", "patch": "1000000", **UNCHECKED}, "lacks masks"),
     ],
 )
 def test_bad_metadata_is_refused(tmp_path, changes, cause):
     model, path = S2FNet(size=16), tmp_path / "m.safetensors"
     save(model, path)
-    with safetensors.safe_open(path, "pt") as stored:
-        metadata = {k: v for k, v in (stored.metadata() | changes).items() if v is not None}
+    metadata = {k: v for k, v in (metadata_of(path) | changes).items() if v is not None}
     safetensors.torch.save_file(model.state_dict(), path, metadata)
     refused(path, cause)
 
@@ -207,7 +350,76 @@ def test_save_writes_nothing_that_could_not_be_loaded(tmp_path):
         (S2FNet(size=16), "m.onnx", ValueError, "must end in"),
         (two_classes, "m.safetensors", ValueError, "head.weight has shape"),
         (nn.Linear(2, 2), "m.pth", TypeError, "got Linear"),
+        (nn.Sequential(PatchCraft(16), nn.Sigmoid()), "m.pth", TypeError, "got Sequential"),
     ]:
         with pytest.raises(error, match=cause):
             save(model, tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+def assert_save_refuses(model, path, cause):
+    save(S2FNet("release", size=16), path)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=f"(?s)^{re.escape(str(path))}: .*{cause}"):
+        save(model, path)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".pth"])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, 1e300])
+def test_weights_that_are_not_finite_leave_the_old_file(tmp_path, suffix, value):
+    model = S2FNet("release", size=16).double()
+    model.low.mask.data[3, 4, 5] = value
+    assert_save_refuses(model, tmp_path / f"m{suffix}", "low.mask holds NaN or infinite")
+
+
+class Doubled(S2FNet):
+    def forward(self, views):
+        return 2 * super().forward(views)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda m: m.set_submodule("stages.1.2", nn.SiLU()), "stages.1.2 is a SiLU, not a ReLU"),
+        (lambda m: m.set_submodule("rich_stem.0", nn.Conv2d(3, 32, 3, 1, 1)), "has shape"),
+        (lambda m: m.stages[3].append(nn.Dropout()), "stages.3 has 7 layers"),
+        (lambda m: m.stages.append(nn.MaxPool2d(2)), "stages has 5 layers"),
+        (lambda m: setattr(m.stages[0][0], "padding_mode", "reflect"), "padding_mode is 'reflect'"),
+        (lambda m: setattr(m.poor_stem[1], "eps", 0.1), "poor_stem.1.eps is 0.1"),
+        (lambda m: setattr(m, "high", None), "lacks high.mask"),
+        (lambda m: setattr(m, "mean", (0.5,) * 3), "mean was changed"),
+        (lambda m: setattr(m, "__class__", Doubled), "another forward"),
+        (lambda m: setattr(m, "transform", lambda seed: None), "transform was replaced"),
+        (lambda m: setattr(m.stages[0][2], "forward", torch.tanh), "changes its result"),
+        (lambda m: m.high.register_forward_hook(lambda *a: 2 * a[2]), "changes its result"),
+        (lambda m: m.register_forward_pre_hook(lambda _, a: a[0].flip(1)), "changes its result"),
+    ],
+)
+def test_an_edit_that_load_would_drop_is_refused(tmp_path, edit, cause):
+    edit(model := S2FNet(size=16))
+    assert_save_refuses(model, tmp_path / "m.safetensors", f"{cause}.*state_dict")
+
+
+def test_a_gate_that_is_off_cannot_be_filled_unnoticed(tmp_path):
+    model = S2FNet(size=16, lfa="low")
+    model.high = nn.Tanh()
+    assert_save_refuses(model, tmp_path / "m.safetensors", "high is a Tanh")
+
+
+class WithExtras(S2FNet):
+    def __init__(self):
+        super().__init__(size=16)
+        self.criterion = nn.BCEWithLogitsLoss()
+        self.stages[0][2] = nn.ReLU(inplace=False)
+        self.stages[1][0] = nn.Conv2d(32, 32, 3, padding="same")
+        self.stages[1][1].momentum = None
+        self.poor_stem = self.rich_stem
+        self.low.register_forward_hook(lambda *_: None)
+
+
+def test_changes_that_leave_the_scores_alone_are_saved(tmp_path):
+    model, views = nn.SyncBatchNorm.convert_sync_batchnorm(WithExtras()), random_views(2, 16)
+    save(torch.compile(nn.DataParallel(model), backend="eager"), tmp_path / "m.safetensors")
+    assert model.training
+    torch.testing.assert_close(load(tmp_path / "m.safetensors")(views), model.cpu().eval()(views))

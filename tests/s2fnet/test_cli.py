@@ -2,24 +2,24 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 from typer.testing import CliRunner
 
-from s2fnet import check, load, save
+from s2f_kernels import selftest
+from s2fnet import ModelConfig, load, save
 from s2fnet.cli import app
-from s2fnet.model import Patches
 from tests.s2fnet.pictures import lively_model, read_csv, write_bad_files, write_image, write_set
 
 
 @pytest.fixture(autouse=True)
 def _workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model = lively_model(32)
-    model.patches = Patches(8, 4, 40)
-    save(model, "w.safetensors")
+    save(lively_model(32, grid=4, count=40), "w.safetensors")
     write_set(Path("data/[bold]gan"))
 
 
@@ -67,13 +67,47 @@ def test_train_resume_eval_predict_and_plot(test_data):
 
 def test_patch_settings_come_from_the_checkpoint_unless_given():
     path, model = write_image(Path("a.png")), load("w.safetensors")
-    for flags, patches in (
-        ("", (8, 4, 40)),
-        ("--patch-power 1 --region-quantile 0.25", (16, 2, 16)),
+    for flags, grid, count in (
+        ("", 4, 40),
+        ("--patch-power 1 --region-quantile 0.25", 2, 16),
     ):
-        model.patches = Patches(*patches)
+        model.config = replace(model.config, grid=grid, count=count)
         printed = run(f"predict a.png --weights w.safetensors --device cpu {flags}").stdout
         assert float(printed.split()[0]) == pytest.approx(model.predict(path).item(), abs=6e-7)
+
+
+def operators_in(line):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        printed = run(f"{line} --device cpu --num-workers 0").stdout
+    ours = {event.name for event in profile.events() if event.name.startswith("s2f_kernels::")}
+    return {name for name in ours if "smash" not in name}, printed
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "predict data --weights w.safetensors",
+        "eval --data-root data --weights w.safetensors",
+        "train --train-root data --val-root data --image-size 16 --epochs 1 --output-dir {}",
+        "train --train-root data --pretrained w.safetensors --epochs 1 --output-dir {}",
+    ],
+)
+def test_no_fused_gives_the_same_on_the_references(line):
+    fused, printed = operators_in(line.format("a"))
+    plain, printed_plain = operators_in(f"{line.format('b')} --no-fused")
+    assert fused
+    assert not plain
+    if line.startswith("train"):
+        printed, printed_plain = (read_csv(Path(name, "metrics.csv"))[1][1] for name in "ab")
+    got, expected = ([*map(float, re.findall(r"\d\.\d+", s))] for s in (printed, printed_plain))
+    assert got
+    assert got == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_size_without_a_mosaic_can_be_asked_for():
+    run("train --train-root data --image-size 21 --patch-power 0 --channels 8 --epochs 1")
+    expected = ModelConfig(size=21, grid=1, count=3, channels=8)
+    assert load("outputs/train/model_latest.safetensors").config == expected
 
 
 def test_odd_names_stay_text_and_still_open():
@@ -129,6 +163,7 @@ def test_eval_finishes_the_rest_and_exits_1():
         ("train --resume", "holds no run to resume"),
         ("train --train-root data --lr 0", "lr must be positive"),
         ("train --train-root data --groups 5", "groups must divide"),
+        ("train --train-root data --image-size 299", "use 296 or 304"),
         ("plot spectrum --data-root data", "none of the images can be used"),
         ("plot masks --weights w.safetensors --output a.doc", "'doc' is not supported"),
     ],
@@ -141,10 +176,10 @@ def test_a_usage_error_names_its_cause_and_exits_2(line, message):
 def test_check_fails_on_a_mismatch(monkeypatch):
     assert "torch" in run("check --device cpu").stdout
     wrong = [
-        check.Check("srm", "cpu", 0.5, 1e-5, None),
-        check.Check("smash", "cpu", 0, 0, "[x] broke"),
+        selftest.Check("srm", "cpu", 0.5, 1e-5, None),
+        selftest.Check("smash", "cpu", 0, 0, "[x] broke"),
     ]
-    monkeypatch.setattr(check, "run_checks", lambda device: wrong)
+    monkeypatch.setattr(selftest, "run_checks", lambda device: wrong)
     for command in ("check", "demo"):
         result = run(command, 1)
         assert result.stdout.count("FAILED") == 2
@@ -152,14 +187,14 @@ def test_check_fails_on_a_mismatch(monkeypatch):
 
 
 def test_the_demo_learns_its_toy_task(monkeypatch):
-    monkeypatch.setattr(check, "run_checks", lambda device: [])
+    monkeypatch.setattr(selftest, "run_checks", lambda device: [])
     printed = run("demo --image-size 64").stdout
     assert float(re.search(r"accuracy: ([\d.]+)%.*toy", printed)[1]) >= 90
     assert Image.open("outputs/demo.png").width > 600
 
 
 def test_the_demo_takes_folders(monkeypatch):
-    monkeypatch.setattr(check, "run_checks", lambda device: [])
+    monkeypatch.setattr(selftest, "run_checks", lambda device: [])
     write_bad_files(write_set(Path("more"), 15, 15) / "0_real")
     result = run("demo --data more --image-size 16 --output picture.png")
     assert "toy" not in result.output

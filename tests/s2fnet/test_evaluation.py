@@ -7,12 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from s2fnet import PatchCraft, Scoring, evaluate, load, predict_files
-from s2fnet.folders import find_images
-from s2fnet.metrics import average, measure
-from s2fnet.patches import set_patches
-from s2fnet.scoring import score
-from s2fnet.text import name_cell, path_cell, printable
+from s2f_kernels.precision import allows_tf32
+from s2fnet import Scoring, evaluate, load, predict_files
+from s2fnet.data.folders import find_images
+from s2fnet.runtime.text import name_cell, path_cell, printable
+from s2fnet.scoring.files import score
+from s2fnet.scoring.metrics import average, measure
 from tests.s2fnet.pictures import (
     Recorder,
     lively_model,
@@ -58,19 +58,17 @@ def test_a_score_depends_on_no_batch_order_or_worker(model, tmp_path):
     assert torch.tensor(alone).sigmoid().tolist() == pytest.approx(model.predict(paths).tolist())
 
 
-def test_scoring_is_as_in_eval_mode_without_tf32_and_leaves_both_alone(model, tmp_path):
-    def state():
-        return model.training, torch.backends.cudnn.conv.fp32_precision, torch.is_grad_enabled()
+def test_scoring_is_as_in_eval_mode_without_tf32_and_changes_neither(model, tmp_path):
+    def state(called=model):
+        return called.training, allows_tf32(), torch.is_grad_enabled()
 
     seen = []
-    model.train().register_forward_hook(lambda *_: seen.append(state()))
-    before = state()
+    model.train().register_forward_hook(lambda called, *_: seen.append(state(called)))
+    path, before = write_image(tmp_path / "a.png"), state()
     for precision in ("fp32", "tf32"):
-        for _ in predict_files(
-            model, write_image(tmp_path / "a.png"), scoring=Scoring(precision=precision)
-        ):
+        for _ in predict_files(model, path, scoring=Scoring(precision=precision)):
             assert state() == before
-    assert seen == [(False, "ieee", False), (False, "tf32", False)]
+    assert seen == [(False, False, False), (False, True, False)]
 
 
 def test_results_reach_the_file_as_they_come(model, tmp_path):
@@ -179,30 +177,3 @@ def test_names_stay_text(name):
     assert not name_cell(name).startswith(tuple("=+-@\t\r"))
     assert Path(path_cell(name)) == Path(name)
     assert min(printable(name).encode()) >= ord(" ")
-
-
-def test_patch_flags_change_only_what_they_name():
-    model = PatchCraft()
-    for flags, expected in (
-        ({"region_quantile": 0.25}, (32, 8, 256)),
-        ({}, (32, 8, 256)),
-        ({"patch_power": 2}, (64, 4, 64)),
-        ({"image_size": 128, "region_quantile": 1}, (32, 4, 32)),
-    ):
-        set_patches(model, **flags)
-        assert model.patches == expected
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("image_size", 128),
-        ("patch_power", 7),
-        ("patch_power", -1),
-        ("region_quantile", 0),
-        ("region_quantile", np.nan),
-    ],
-)
-def test_impossible_patch_flags_are_named(model, name, value):
-    with pytest.raises(ValueError, match=f"{name} must be"):
-        set_patches(model, **{name: value})

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from s2fnet.files import atomic_write
+from s2fnet.runtime.files import atomic_write
 
 
 def test_the_old_file_stands_until_the_new_one_is_whole(tmp_path):

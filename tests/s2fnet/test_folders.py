@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from s2fnet.folders import Paths, find_images, find_labelled
+from s2fnet.data.folders import Paths, find_images, find_labelled
 from tests.s2fnet.pictures import Recorder
 
 

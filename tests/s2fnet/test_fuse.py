@@ -24,6 +24,7 @@ from tests.agreement import (
     loss_of,
     random_views,
 )
+from tests.backends import REAL, on
 
 pytestmark = pytest.mark.filterwarnings("error:running the model's own")
 
@@ -325,10 +326,22 @@ def test_a_bank_loaded_later_is_not_ignored():
         model(random_views())
 
 
-@pytest.mark.gpu
-def test_on_a_gpu(pair):
-    plain, fused = (model.cuda().eval() for model in pair)
+@on(REAL)
+def test_moved_to_a_device_before_or_after(pair, device):
+    plain, fused = (model.to(device).eval() for model in pair)
     views = random_views()
-    expected = plain(plain.prepare(views).cuda())
-    torch.testing.assert_close(fused(views.cuda()), expected, rtol=0, atol=2e-3)
-    assert runs_fused(fuse(plain), views.cuda())
+    expected = plain(plain.prepare(views).to(device))
+    torch.testing.assert_close(fused(views.to(device)), expected, rtol=0, atol=2e-3)
+    assert runs_fused(fuse(plain), views.to(device))
+
+
+@on(["stock"])
+def test_without_kernels_it_runs_its_own_forward_and_does_not_warn(pair, device):
+    plain, fused = pair
+    views = random_views()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        logits = fused(views)
+    assert sum(event.name == "aten::batch_norm" for event in profile.events()) == 12
+    torch.testing.assert_close(logits, plain(plain.prepare(views)), rtol=0, atol=1e-4)
+    newly_fused = fuse(copy.deepcopy(plain))
+    assert torch.equal(newly_fused(plain.prepare(views)), plain(plain.prepare(views)))

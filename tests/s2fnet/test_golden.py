@@ -12,7 +12,7 @@ from examples import public_models
 from s2f_kernels.cases import relative_error
 from s2f_kernels.nn import Smash
 from s2fnet import fuse, load, read_image
-from s2fnet.layouts import RELEASE
+from s2fnet.models.layouts import RELEASE
 from tests.agreement import assert_gradients_close, gradients_of
 
 

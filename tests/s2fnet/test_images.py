@@ -1,12 +1,13 @@
+import importlib
 import io
 import os
 import struct
 import subprocess
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pillow_heif
 import pytest
 import torch
 from hypothesis import given
@@ -15,10 +16,10 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from s2f_kernels.pixels import from_pillow
 from s2fnet import read_image
-from s2fnet.images import ImageError, decode, is_image
+from s2fnet.data.degrade import jpeg
+from s2fnet.data.images import ImageError, decode, is_image
 from tests.s2fnet.pictures import noise, write_image
 
-pillow_heif.register_heif_opener()  # to write the test files
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
 RAMP = np.stack([*np.mgrid[40:200:4, 30:222:4], np.full((40, 48), 90)], 2).astype(np.uint8)
 
@@ -29,16 +30,17 @@ def hwc(pixels):
 
 
 def encoded(pixels, file_format, **options):
+    if file_format == "HEIF":
+        importlib.import_module("pillow_heif").register_heif_opener()
     Image.fromarray(pixels).save(file := io.BytesIO(), file_format, **options)
     return file.getvalue()
 
 
-def png_of_zeros(width, height, rows):
-    def chunk(kind, data):
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
+
+def png_of_zeros(width, height, rows):
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 1, 0, 0, 0, 0))
     data = chunk(b"IDAT", zlib.compress(bytes((1 + width // 8) * rows), 1))
     return b"\x89PNG\r\n\x1a\n" + header + data + chunk(b"IEND", b"")
@@ -106,6 +108,26 @@ def test_orientation_profile_and_long_text_change_nothing(tmp_path):
         (path := tmp_path / "a").write_bytes(data)
         plain = Image.open(io.BytesIO(encoded(RAMP, file_format)))
         np.testing.assert_array_equal(hwc(read_image(path)), plain)
+
+
+def test_long_text_after_the_pixels_is_read_too(tmp_path):
+    data, text = encoded(RAMP, "PNG"), chunk(b"zTXt", b"flow\0\0" + zlib.compress(b"n" * 2**22))
+    (path := tmp_path / "a.png").write_bytes(data[:-12] + text + data[-12:])
+    np.testing.assert_array_equal(hwc(read_image(path)), RAMP)
+    with pytest.raises(ValueError, match="too large"):  # for everybody else, as before
+        Image.open(path).load()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("file_format", FORMATS)
+def test_pillows_limit_on_pixels_is_raised_for_us_alone(tmp_path, monkeypatch, file_format):
+    (path := tmp_path / "a").write_bytes(encoded(RAMP, file_format))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    with ThreadPoolExecutor(4) as pool:
+        images = list(pool.map(lambda _: jpeg(read_image(path), 95), range(12)))
+    assert {image.shape for image in images} == {(3, 40, 48)}
+    assert is_image(str(path))
+    assert Image.MAX_IMAGE_PIXELS == 100
 
 
 @pytest.mark.filterwarnings("error")

@@ -10,9 +10,9 @@ from scipy.ndimage import gaussian_filter
 
 from s2f_kernels.nn import Smash
 from s2f_kernels.pixels import from_pillow
-from s2fnet import degrade
-from s2fnet.folders import Paths, find_images
-from s2fnet.loader import Batches
+from s2fnet.data import degrade
+from s2fnet.data.folders import Paths, find_images
+from s2fnet.data.loader import Batches
 from tests.s2fnet.pictures import noise, write_image, write_set
 
 

@@ -5,11 +5,13 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import nn
+from torch.nn.utils import parametrizations
 
 from s2f_kernels.cases import relative_error
+from s2f_kernels.nn import SRMConv2d
 from s2f_kernels.selftest import run_checks
 from s2fnet import PatchCraft, S2FNet
-from tests.backends import CUDA, using
+from tests.backends import KERNELS, REAL, on, using
 
 
 def views(batch=3, size=64):
@@ -24,10 +26,11 @@ def twins(make=S2FNet, size=64, **options):
             tensor.add_(0.3 * torch.rand_like(tensor))
         elif name in ("high.weight", "low.weight"):
             tensor.mul_(1e-3)  # the release's gate starts saturated
-    # With statistics that fit the data, the logits follow the input in eval mode too.
-    torch.optim.swa_utils.update_bn([views(size=size)], fused)
     reference = make(size=size, fused=False, **options)
     reference.load_state_dict(fused.state_dict())
+    # With statistics that fit the data, the logits follow the input in eval mode too.
+    torch.optim.swa_utils.update_bn([views(size=size)], reference)
+    fused.load_state_dict(reference.state_dict())
     return fused, reference.double()
 
 
@@ -54,18 +57,19 @@ MODELS = [
     {"make": PatchCraft},
     {"lfa": "high", "groups": 32},
     {"lfa": "low", "groups": 1},
-    {"lfa": "none", "size": 21},
+    {"lfa": "none", "size": 21, "grid": 3},
+    {"channels": 20, "groups": 5},
+    {"make": PatchCraft, "channels": 7, "size": 24},
     {"size": 40},
 ]
 
 
 @pytest.mark.parametrize("options", MODELS, ids=str)
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("device", ["cpu", CUDA])
+@on(REAL)
 def test_fused_equals_reference(options, training, device):
     fused, reference = (model.train(training) for model in twins(**options))
-    with using(device):
-        assert_same_step(fused.to(device), reference, views(size=fused.size), device)
+    assert_same_step(fused.to(device), reference, views(size=fused.size), device)
 
 
 @pytest.mark.parametrize("backend", ["emulated", "stock"])
@@ -178,17 +182,67 @@ def test_hooks_fire_and_replaced_layers_count():
     assert_same_step(fused, reference, views())
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
+def put(path, make):
+    """An edit that puts a new module there."""
+    return pytest.param(lambda model: model.set_submodule(path, make()), id=path)
+
+
+def block(inputs, outputs):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, 1, 1), nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        put("rich_stem.0", lambda: nn.Conv2d(3, 32, 3, padding=1)),
+        put("poor_stem", lambda: block(3, 32)),
+        put("poor_stem", lambda: nn.Conv2d(3, 32, 1)),
+        put("rich_stem.2", nn.Hardtanh),
+        put("high", nn.Identity),
+        put("stages.0.0", lambda: nn.Sequential(nn.Conv2d(64, 32, 1), nn.Tanh())),
+        put("stages.0.0", lambda: parametrizations.weight_norm(nn.Conv2d(64, 32, 3, padding=1))),
+        put("stages.1.0", lambda: SRMConv2d(32, 32)),
+        put("stages.1.0", lambda: nn.Conv2d(32, 32, 3, padding=1, groups=4)),
+        put("stages.1.1", lambda: nn.GroupNorm(4, 32)),
+        put("stages.1", nn.Identity),
+        put("stages.2", nn.Sequential),
+        put("stages.2", lambda: block(32, 5) + block(5, 32)),
+        put("stages", lambda: nn.ModuleList([block(64, 32)])),
+        put("stages.3", lambda: block(32, 32).append(nn.AvgPool2d(2))),
+    ],
+)
+def test_an_edited_model_gives_the_edited_result(edit):
+    fused, reference = twins(size=16)
+    for model in (fused, reference):
+        torch.manual_seed(1)
+        edit(model)
+    assert_same_step(fused, reference.double(), views(size=16))
+
+
+def test_a_hook_on_the_head_sees_the_whole_batch():
+    model, seen = S2FNet(size=16).eval(), []
+    model.head.register_forward_hook(lambda _, inputs, output: seen.append(inputs[0].shape))
+    model(views(size=16))
+    assert seen == [(3, 32)]
+    assert model.runs_fused(torch.device("cpu"))
+
+
+@on(KERNELS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision(device, dtype):
-    fused, reference = (model.eval() for model in twins())
-    x = views()
-    with torch.autocast(device, dtype):
-        assert (
-            relative_error(fused.to(device).features(x.to(device)), reference.features(x)) <= 1e-2
-        )
-    reference.to(dtype).double()  # the same rounded weights
-    assert relative_error(fused.to(dtype).features(x.to(device)), reference.features(x)) <= 2e-2
+    """Within 1e-2, or as near as stock operators are at that precision."""
+    fused, exact = (model.eval() for model in twins(size=16))
+    fused, stock, x = fused.to(device), copy.deepcopy(exact).float().to(device), views(2, 16)
+
+    def assert_close(expected):
+        ours, stocks = (relative_error(m.features(x.to(device)), expected) for m in (fused, stock))
+        assert ours <= max(1e-2, stocks)
+
+    with torch.no_grad():
+        with torch.autocast(device, dtype):
+            assert_close(exact.features(x))
+        fused.to(dtype), stock.to(dtype)
+        assert_close(exact.to(dtype).double().features(x))  # the same rounded weights
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -219,13 +273,6 @@ def test_predict_takes_any_image_and_ignores_batch_and_mode(tmp_path):
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     with pytest.raises(ValueError, match=r"images\[1\]: the image is 4×50"):
         model.predict([images[0], images[0][:, :4]])
-
-
-def test_predict_leaves_an_inherited_precision_inherited(monkeypatch):
-    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
-    S2FNet(size=16).predict(torch.zeros(3, 9, 9, dtype=torch.uint8))
-    torch.backends.fp32_precision = "ieee"
-    assert torch.backends.cuda.matmul.fp32_precision == "ieee"
 
 
 def test_check_passes_and_can_fail(monkeypatch):

@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 import torch
 
-from s2fnet import Monitor, PatchCraft, S2FNet, evaluate, load, save, train
-from s2fnet.run_folder import RunFolder
-from s2fnet.settings import Recipe
-from s2fnet.trainer import Trainer
-from s2fnet.training import Stopped
+from s2fnet import ModelConfig, Monitor, PatchCraft, S2FNet, evaluate, load, save, train
+from s2fnet.training.folder import RunFolder
+from s2fnet.training.recipe import Recipe
+from s2fnet.training.run import Stopped
+from s2fnet.training.step import Trainer
+from tests.agreement import assert_same_state
+from tests.backends import REAL, on
 from tests.s2fnet.pictures import Recorder, read_csv, write_bad_files, write_set
 
 
@@ -103,7 +105,7 @@ def test_a_run_writes_its_models_and_metrics(settings, unbroken):
     assert best.ap == pytest.approx(max(row["val_ap"] for row in rows), abs=1e-6)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on(REAL)
 def test_training_from_files_learns(settings, tmp_path, device):
     changes = {
         "epochs": 8,
@@ -212,11 +214,11 @@ def test_another_run_is_never_overwritten(settings, unbroken, tmp_path):
     with pytest.raises(ValueError, match=r"cannot resume with lr 0\.5: the run has 0\.001"):
         train(folder, resume=True, lr=0.5)
     state = folder / "training_state.pt"
-    torch.save({"format_version": 2}, state)
-    with pytest.raises(ValueError, match="version 2"):
+    torch.save({"format_version": 3}, state)
+    with pytest.raises(ValueError, match="version is 3"):
         train(folder, resume=True)
     state.write_bytes(state.read_bytes()[:100])
-    with pytest.raises(ValueError, match=r"training_state\.pt: damaged"):
+    with pytest.raises(ValueError, match=r"training_state\.pt: truncated, damaged"):
         train(folder, resume=True)
     state.unlink()
     with pytest.raises(FileExistsError, match="another run's files"):
@@ -241,19 +243,18 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(
 @pytest.mark.parametrize(
     "changes",
     [
-        {"variant": "release", "groups": 4, "lfa": "low", "precision": "bf16"},
+        {"variant": "release", "groups": 4, "lfa": "low", "channels": 12, "precision": "bf16"},
         {"patch_power": 1, "region_quantile": 0.25, "precision": "fp16", "weight_decay": 0.1},
     ],
 )
 def test_ablations_reach_the_checkpoint(settings, tmp_path, changes):
     train(tmp_path, **settings | changes | {"epochs": 1})
-    model = load(tmp_path / "model_latest.safetensors")
-    found = model.variant, model.groups, model.lfa, model.patches
-    assert found == (
-        ("release", 4, "low", (4, 8, 192))
-        if "lfa" in changes
-        else ("paper", 8, "both", (16, 2, 16))
-    )
+    expected = ModelConfig(size=32, grid=2, count=16)
+    if "lfa" in changes:
+        expected = ModelConfig(variant="release", groups=4, lfa="low", channels=12, size=32)
+    latest, state = (load(tmp_path / n) for n in ("model_latest.safetensors", "training_state.pt"))
+    assert latest.config == state.config == expected
+    assert_same_state(state, latest)
 
 
 def test_pretrained_weights_set_the_model_and_are_needed_only_once(settings, tmp_path):
@@ -277,8 +278,10 @@ def test_data_that_cannot_teach_is_refused(settings, tmp_path):
         train(tmp_path / "b", **settings | {"train_root": tmp_path / "bad"})
 
 
-def test_a_step_is_adam_on_the_mean_cross_entropy():
+@pytest.mark.parametrize("bias", [0, 30, -30])
+def test_a_step_is_adam_on_the_mean_cross_entropy(bias):
     ours, plain = S2FNet(size=32), S2FNet(size=32)
+    ours.head.bias.data.fill_(bias)
     plain.load_state_dict(ours.state_dict())
     views, labels = torch.randint(256, (3, 2, 3, 32, 32), dtype=torch.uint8), np.array([0, 1, 1])
     loss = Trainer(ours, Recipe("")).step(views, labels, 3)
@@ -286,4 +289,5 @@ def test_a_step_is_adam_on_the_mean_cross_entropy():
     expected.backward()
     torch.optim.Adam(plain.parameters(), 1e-4).step()
     torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(ours.head.weight.grad, plain.head.weight.grad)
     torch.testing.assert_close(ours.head.weight, plain.head.weight, rtol=0, atol=1e-7)

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from s2f_kernels.cases import relative_error
@@ -18,6 +19,7 @@ from tests.agreement import (
     loss_of,
     random_views,
 )
+from tests.backends import REAL, on
 
 SIZE = 64
 
@@ -56,16 +58,21 @@ def test_inductor_with_one_graph(views):
             compiled(wrong)
 
 
-def test_compiled_inference_at_several_batch_sizes(pair, views):
-    fused, reference = (model.eval() for model in pair)
-    compiled = torch.compile(fused, fullgraph=True, backend="eager")
-    with torch.inference_mode():
-        for batch in (2, 3):
-            got, expected = compiled(views[:batch]), reference(views[:batch])
-            torch.testing.assert_close(got, expected, rtol=0, atol=1e-4)
+@pytest.mark.parametrize("training", [False, True])
+def test_one_compiled_graph_serves_every_batch_size(pair, training):
+    fused, reference = (model.train(training) for model in pair)
+    counter = CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    compiled = torch.compile(fused, fullgraph=True, backend=counter)
+    with torch.inference_mode(not training):
+        for batch in (5, 2, 3, 9):
+            views = random_views(batch, SIZE)
+            torch._dynamo.mark_dynamic(views, 0)
+            torch.testing.assert_close(compiled(views), reference(views), rtol=0, atol=1e-4)
+    assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on(REAL)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_autocast_with_a_gradient_scaler(device, dtype, views):
     fused, reference = (model.to(device) for model in pair_of(S2FNet))

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from s2fnet.checkpoint import save
-from s2fnet.files import atomic_write
-from s2fnet.folders import PathLike
-from s2fnet.model import Detector
-from s2fnet.text import csv_rows
+from s2fnet.models import formats
+from s2fnet.models.checkpoint import save
+from s2fnet.models.detector import Detector
+from s2fnet.models.stored import naming, read_stored
+from s2fnet.runtime.files import atomic_write
+from s2fnet.runtime.settings import PathLike
+from s2fnet.runtime.text import csv_rows
 
-STATE_FORMAT = 1
 METRICS_FILE = "metrics.csv"
 
 Row = dict[str, float | None]
@@ -30,17 +31,11 @@ class RunFolder(ExitStack):
     def read_state(self) -> dict[str, Any] | None:
         if not self.state_path.exists():
             return None
-        try:
-            state = torch.load(self.state_path, map_location="cpu", weights_only=True)
-            version = state["format_version"]
-        except Exception as error:  # torch.load has no error class of its own
-            raise ValueError(f"{self.state_path}: damaged, or not a training state") from error
-        if version != STATE_FORMAT:
-            raise ValueError(
-                f"{self.state_path}: its format is version {version}, and this version of s2fnet "
-                f"reads {STATE_FORMAT}"
-            )
-        return state
+        with naming(self.state_path):
+            state = read_stored(self.state_path).content
+            if not isinstance(state, dict) or "format_version" not in state:
+                raise ValueError("not a training state")
+            return formats.current_training_state(state)
 
     def claim(self, resume: bool) -> dict[str, Any] | None:
         """Locks the folder against other runs, and returns the state to resume from, if any."""
@@ -69,7 +64,7 @@ class RunFolder(ExitStack):
 
     def write_state(self, state: dict[str, Any]) -> None:
         with atomic_write(self.state_path) as draft, draft.open("wb") as file:
-            torch.save({"format_version": STATE_FORMAT, **state}, file)
+            torch.save({"format_version": formats.TRAINING_STATE_VERSION, **state}, file)
 
     def write_model(self, model: Detector, name: str) -> None:
         save(model, self.path / f"model_{name}.safetensors")

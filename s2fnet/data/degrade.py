@@ -10,6 +10,7 @@ from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from s2f_kernels.pixels import from_pillow
+from s2fnet.data.images import decoded_image
 
 _CHANCE = 0.1
 
@@ -21,7 +22,7 @@ def to_pillow(pixels: Tensor) -> Image.Image:
 def jpeg(pixels: Tensor, quality: int) -> Tensor:
     file = io.BytesIO()
     to_pillow(pixels).save(file, "JPEG", quality=quality)
-    return from_pillow(Image.open(file))
+    return from_pillow(decoded_image(file))
 
 
 def blur(pixels: Tensor, sigma: float) -> Tensor:

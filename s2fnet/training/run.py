@@ -12,16 +12,21 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from s2fnet.architecture import describe, empty_model, new_model, patch_flags
-from s2fnet.devices import pick_device
-from s2fnet.folders import Labelled, PathLike, find_labelled, require_both_classes
-from s2fnet.metrics import measure
-from s2fnet.monitor import LOG, Monitor
-from s2fnet.ranks import RankMonitor, join_ranks
-from s2fnet.run_folder import Row, RunFolder
-from s2fnet.scoring import Scoring, score
-from s2fnet.settings import CHECKPOINT_SECONDS, Recipe, require
-from s2fnet.trainer import Trainer
+from s2fnet.data.folders import Labelled, find_labelled, require_both_classes
+from s2fnet.models.checkpoint import load
+from s2fnet.models.config import ModelFlags
+from s2fnet.models.detector import Detector
+from s2fnet.models.formats import config_from
+from s2fnet.models.networks import build
+from s2fnet.runtime.devices import made_current, pick_device
+from s2fnet.runtime.monitor import LOG, Monitor
+from s2fnet.runtime.ranks import RankMonitor, join_ranks
+from s2fnet.runtime.settings import CHECKPOINT_SECONDS, PathLike, require
+from s2fnet.scoring.files import Scoring, score
+from s2fnet.scoring.metrics import measure
+from s2fnet.training.folder import Row, RunFolder
+from s2fnet.training.recipe import Recipe
+from s2fnet.training.step import Trainer
 
 _PATHS = ("train_root", "val_root", "pretrained")
 _MAY_CHANGE = ("train_root", "val_root", "epochs")  # the images are held to their fingerprint
@@ -37,6 +42,7 @@ def train(
     *,
     resume: bool = False,
     device: str | torch.device | None = None,
+    fused: bool = True,
     num_workers: int | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     monitor: Monitor = LOG,
@@ -46,21 +52,20 @@ def train(
     """Trains into `output_dir`, and returns the metrics of every epoch.
 
     `settings` are the fields of `Recipe`. With `resume`, a run that is there already goes on with
-    its own settings. Setting `stop` saves the state and raises Stopped. A loss that is not finite
-    raises FloatingPointError.
+    its own settings. `fused=False` runs the reference operators. Setting `stop` saves the state and
+    raises Stopped. A loss that is not finite raises FloatingPointError.
     """
     device = pick_device(device)
     require(checkpoint_seconds >= 0, "checkpoint_seconds", "0 or more", checkpoint_seconds)
     for name in _PATHS:
         if settings.get(name) is not None:
             settings[name] = os.fspath(Path(settings[name]).absolute())
-    with join_ranks(device) as ranks, RunFolder(output_dir) as folder:
+    with made_current(device), join_ranks(device) as ranks, RunFolder(output_dir) as folder:
         state = ranks.leader(lambda: folder.claim(resume))
         recipe = _recipe(settings, state, folder)
         need = f"at least the number of processes, {ranks.size}"
         require(recipe.batch_size >= ranks.size, "batch_size", need, recipe.batch_size)
-        model = new_model(recipe) if state is None else empty_model(state["architecture"])
-        trainer = Trainer(model.to(device), recipe, ranks)
+        trainer = Trainer(_model(recipe, state, fused).to(device), recipe, ranks)
         stop = stop or threading.Event()
         run = _Run(trainer, folder, monitor, stop, num_workers, checkpoint_seconds)
         if state is None:
@@ -80,11 +85,22 @@ def _recipe(settings: dict[str, Any], state: dict[str, Any] | None, folder: RunF
         return Recipe(**settings)
     saved = Recipe(**state["recipe"])
     recipe = replace(saved, **settings)
-    actual = asdict(saved) | state["architecture"] | patch_flags(state["architecture"])
+    actual = asdict(saved) | ModelFlags.of(config_from(state["config"]))
     for name, value in settings.items():
         if name not in _MAY_CHANGE and value not in (getattr(saved, name), actual[name]):
             raise ValueError(f"cannot resume with {name} {value}: the run has {actual[name]}")
     return recipe
+
+
+def _model(recipe: Recipe, state: dict[str, Any] | None, fused: bool) -> Detector:
+    """A resumed run gets its weights later, with the optimiser's state."""
+    if state is not None:
+        return build(config_from(state["config"]), fused)
+    if not recipe.pretrained:
+        return build(recipe.new_config(), fused, recipe.seed)
+    model = load(recipe.pretrained, fused)
+    model.config = recipe.applied_to(model.config)
+    return model
 
 
 @dataclass
@@ -145,15 +161,13 @@ class _Run:
 
     def train_epoch(self) -> None:
         epoch, number, trainer = self.epoch, len(self.history) + 1, self.trainer
-        batches, on_gpu = (
-            trainer.batches(self.training.paths, number),
-            trainer.device.type == "cuda",
-        )
+        batches = trainer.batches(self.training.paths, number)
+        on_gpu = trainer.device.type == "cuda"
         task = f"Epoch {number}/{self.recipe.epochs}"
         self.monitor.begin(task, len(batches.order), epoch.images + epoch.skipped)
         loss_sum = torch.tensor(epoch.loss_sum, dtype=torch.float64, device=trainer.device)
         began = time.monotonic() - epoch.seconds
-        with closing(batches.load(self.workers, on_gpu, start=epoch.steps)) as loaded:
+        with closing(batches.load(self.workers, trainer.device, start=epoch.steps)) as loaded:
             for batch in loaded:
                 for skipped in batch.skipped:
                     self.monitor.skip(*skipped)
@@ -254,7 +268,7 @@ class _Run:
         self._agree_on_weights()
         state = {
             "recipe": asdict(self.recipe),
-            "architecture": describe(self.model),
+            "config": asdict(self.model.config),
             "data": self.data,
             "history": self.history,
             "epoch": asdict(self.epoch),

@@ -2,6 +2,9 @@
 
 import os
 import stat
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,9 +22,13 @@ SUFFIXES = (
     *(".tif", ".tiff", ".bmp", ".gif", ".jp2", ".ppm", ".pgm"),
 )
 
-# Pillow's limits are global, and refuse a phone's 200 MP photo and a generator's workflow text.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+_RAISING_LIMITS = threading.RLock()
+# A child must inherit neither another thread's hold on the lock nor its raised limits.
+os.register_at_fork(
+    before=_RAISING_LIMITS.acquire,
+    after_in_parent=_RAISING_LIMITS.release,
+    after_in_child=_RAISING_LIMITS.release,
+)
 
 
 class ImageError(ValueError):
@@ -43,15 +50,46 @@ def read_image(path: str | os.PathLike[str]) -> Tensor:
     return decode(os.fspath(path))[0]
 
 
-def _open(file: str | BinaryIO) -> Image.Image:
-    try:
-        return Image.open(file, formats=FORMATS)
-    except UnidentifiedImageError:
-        # Loaded at first need, so that `make gpu-report` runs in an environment without it.
-        import pillow_heif
+@contextmanager
+def _raised_limits() -> Iterator[None]:
+    """Pillow's limits refuse a 200 MP photo and a generator's workflow text, and are global."""
+    with _RAISING_LIMITS:
+        pixels, text = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
+        Image.MAX_IMAGE_PIXELS = pixels and max(pixels, MAX_PIXELS)
+        PngImagePlugin.MAX_TEXT_CHUNK = max(text, PngImagePlugin.MAX_TEXT_MEMORY)
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = pixels, text
 
-        pillow_heif.register_heif_opener()
+
+def _open(file: str | BinaryIO) -> Image.Image:
+    """Reads the header alone."""
+    with suppress(UnidentifiedImageError), _raised_limits():
+        return Image.open(file, formats=FORMATS)
+    # Loaded at first need, so that `make gpu-report` runs in an environment without it.
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    with _raised_limits():
         return Image.open(file, formats=["HEIF"])
+
+
+def decoded_image(file: BinaryIO) -> Image.Image:
+    """Decodes outside the lock, but for the two cases in which Pillow looks at a limit again."""
+    with _RAISING_LIMITS:
+        image, usual_limit = _open(file), Image.MAX_IMAGE_PIXELS or MAX_PIXELS
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if image.format != "TIFF" or image.width * image.height <= usual_limit:
+        try:
+            image.load()
+            return image
+        except ValueError:  # a PNG's long text may follow its pixels
+            image = _open(file)
+    with _raised_limits():
+        image.load()
+    return image
 
 
 def decode(path: str) -> tuple[Tensor, str]:
@@ -63,9 +101,7 @@ def decode(path: str) -> tuple[Tensor, str]:
         raise ImageError(path, "the file is empty")
     with open(path, "rb") as file:  # noqa: PTH123
         try:
-            image = _open(file)
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
+            image = decoded_image(file)
             return from_pillow(image), "JPEG" if image.format == "MPO" else str(image.format)
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
             raise ImageError(path, f"larger than the limit of {MAX_PIXELS // 10**6} MP") from None

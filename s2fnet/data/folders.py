@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from s2fnet.images import is_image
-from s2fnet.monitor import LOG, Monitor
+from s2fnet.data.images import is_image
+from s2fnet.runtime.monitor import LOG, Monitor
+from s2fnet.runtime.settings import PathLike
 
 REAL, FAKE = 0, 1
 CLASS_NAMES = ("real", "fake")
@@ -20,8 +21,6 @@ _CLASSES = {"0_real": REAL, "1_fake": FAKE}
 _GENIMAGE_CLASSES = {"nature": REAL, "ai": FAKE}
 _SPLITS = {"train", "val"}
 _CLUTTER = {"thumbs.db", "__macosx"}
-
-PathLike = str | os.PathLike[str]
 
 
 class Paths:

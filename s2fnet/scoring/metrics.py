@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import expit
 from sklearn.metrics import average_precision_score
 
-from s2fnet.folders import FAKE, REAL
-from s2fnet.settings import THRESHOLD
+from s2fnet.data.folders import FAKE, REAL
+from s2fnet.runtime.settings import THRESHOLD
 
 
 class Metrics(NamedTuple):

@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from s2fnet.degrade import augment
-from s2fnet.devices import autocast, float32_mode
-from s2fnet.folders import Paths
-from s2fnet.loader import Batches, Transform
-from s2fnet.model import Detector
-from s2fnet.ranks import ALONE, Ranks
-from s2fnet.settings import Recipe
+from s2fnet.data.batch import Transform
+from s2fnet.data.degrade import augment
+from s2fnet.data.folders import Paths
+from s2fnet.data.loader import Batches
+from s2fnet.models.detector import Detector
+from s2fnet.runtime.precision import autocast, float32_mode
+from s2fnet.runtime.ranks import ALONE, Ranks
+from s2fnet.training.recipe import Recipe
 
 
 class Trainer:
@@ -43,20 +44,28 @@ class Trainer:
         Returns their mean loss, on the device, without waiting for it.
         """
         self.optimizer.zero_grad()
-        loss = torch.zeros((), device=self.device)
         if len(labels):
-            targets = torch.from_numpy(labels).float().to(self.device, non_blocking=True)
-            with float32_mode(self.recipe.precision):
-                with autocast(self.recipe.precision, self.device):
-                    logits = self.model(views.to(self.device, non_blocking=True))[:, 0].float()
-                loss = F.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / total
-                self.scaler.scale(loss).backward()
+            loss = self._backward(views.to(self.device, non_blocking=True), labels, total)
         else:
+            loss = torch.zeros((), device=self.device)
             self.scaler.scale(loss)  # it sets itself up on its first call
-        loss = self.ranks.sum_gradients(self.parameters, loss.detach())
+        loss = self.ranks.sum_gradients(self.parameters, loss)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return loss
+
+    def _backward(self, views: Tensor, labels: np.ndarray, total: int) -> Tensor:
+        """An image's cross-entropy is softplus(∓logit), in far fewer launches than torch's loss."""
+        terms = np.array([np.where(labels, -1, 1), np.full(len(labels), 1 / total)], np.float32)
+        signs, shares = torch.from_numpy(terms).to(self.device, non_blocking=True)
+        precision = self.recipe.precision
+        fused = precision == "fp32" and self.model.runs_fused(self.device)  # no other mode asks
+        with float32_mode(precision, self.device, fused):
+            with autocast(precision, self.device):
+                logits = self.model(views)
+            losses = F.softplus(logits.squeeze(1) * signs)
+            losses.backward(self.scaler.scale(shares))
+        return losses.detach().dot(shares)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name).state_dict() for name in ("model", "optimizer", "scaler")}

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from s2fnet.folders import CLASS_NAMES, PathLike, Paths, find_images
-from s2fnet.loader import Batch
-from s2fnet.model import Detector
-from s2fnet.monitor import LOG, Monitor
-from s2fnet.scoring import DEFAULT_SCORING, Scoring, score
-from s2fnet.settings import THRESHOLD, require
-from s2fnet.text import csv_rows, number_cell, path_cell
+from s2fnet.data.batch import Batch
+from s2fnet.data.folders import CLASS_NAMES, Paths, find_images
+from s2fnet.models.detector import Detector
+from s2fnet.runtime.monitor import LOG, Monitor
+from s2fnet.runtime.settings import THRESHOLD, PathLike, require
+from s2fnet.runtime.text import csv_rows, number_cell, path_cell
+from s2fnet.scoring.files import DEFAULT_SCORING, Scoring, score
 
 
 class Prediction(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from s2fnet.monitor import Monitor
+from s2fnet.runtime.monitor import Monitor
 
 Result = TypeVar("Result")
 
@@ -82,11 +82,10 @@ ALONE = Ranks()
 
 @contextmanager
 def join_ranks(device: torch.device) -> Iterator[Ranks]:
+    """A GPU must be the current one already."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield ALONE
         return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))

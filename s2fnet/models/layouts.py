@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from s2f_kernels.reference import SRM_WEIGHT
-from s2fnet.fused import POOR, RICH
-from s2fnet.model import Detector, PatchCraft, S2FNet
+from s2fnet.models import config, networks
+from s2fnet.models.detector import Detector
+from s2fnet.models.fusing import POOR, RICH
 
 PUBLIC_SIZE = 256  # of the views, where no mask tells
 
@@ -22,17 +23,23 @@ class BranchPaths(NamedTuple):
 class Layout(NamedTuple):
     name: str
     ours: type[Detector]
+    variant: str
+    lfa: str
     entry: str  # the key of the state dict in the authors' own files
     srm: str
     paths: Mapping[str, str]  # a module or parameter of ours -> theirs
     branches: tuple[BranchPaths, BranchPaths]
     stem_activation: type[nn.Module] = nn.ReLU
-    subtract: bool = False
     pool_ends_stage: bool = False
 
     @property
     def bank_key(self) -> str:
         return f"{self.srm}.weight"
+
+    @property
+    def stem_key(self) -> str:
+        """The key by which a state dict is known to have this layout."""
+        return f"{self.stems[0]}.0.weight"
 
     @property
     def stems(self) -> list[str]:
@@ -61,7 +68,9 @@ class Layout(NamedTuple):
 
 RELEASE = Layout(
     name="S²F-Net",
-    ours=S2FNet,
+    ours=networks.S2FNet,
+    variant="release",
+    lfa="both",
     entry="model",
     srm="hpf.hpf",
     paths={
@@ -78,7 +87,9 @@ RELEASE = Layout(
 )
 PATCHCRAFT = Layout(
     name="PatchCraft",
-    ours=PatchCraft,
+    ours=networks.PatchCraft,
+    variant=config.PATCHCRAFT,
+    lfa="none",
     entry="netC",
     srm="group1.hpf",
     paths={
@@ -88,7 +99,6 @@ PATCHCRAFT = Layout(
     },
     branches=(BranchPaths(POOR, "stem"), BranchPaths(RICH, "stem")),
     stem_activation=nn.Hardtanh,
-    subtract=True,
     pool_ends_stage=True,
 )
 LAYOUTS = (RELEASE, PATCHCRAFT)

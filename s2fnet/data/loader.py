@@ -4,50 +4,30 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import joblib
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from s2fnet.folders import Paths
-from s2fnet.images import ImageError, decode
+from s2fnet.data.batch import Batch, Skipped, Transform
+from s2fnet.data.folders import Paths
+from s2fnet.data.images import ImageError, decode
 from s2fnet.memory import return_freed_memory
-from s2fnet.monitor import Monitor
-from s2fnet.settings import require
-
-Transform = Callable[[Tensor], Tensor]
-
-
-class Skipped(NamedTuple):
-    path: str
-    cause: str
-
-
-class Batch(NamedTuple):
-    """The images of a batch that could be read, and the files that could not. Both may be empty."""
-
-    data: Tensor
-    indices: list[int]
-    formats: list[str]
-    skipped: list[Skipped]
-
-    def report(self, monitor: Monitor) -> None:
-        for skipped in self.skipped:
-            monitor.skip(*skipped)
-        monitor.advance(len(self.indices) + len(self.skipped))
+from s2fnet.runtime.devices import CPU, made_current
+from s2fnet.runtime.settings import require
 
 
 @dataclass
 class Batches(Dataset[Batch]):
     """The files `order`, in batches of `size`, each file through all `transforms`.
 
-    A process of a group takes `share` of every batch. What the transforms draw from torch's
-    generator depends on `seed` and the batch alone, and not on the worker that reads it.
+    A process of a group takes `share` of every batch. Transforms that draw from torch's generator
+    need a `seed`: their draws then depend on it and the batch alone, and not on the worker.
     """
 
     paths: Paths
@@ -69,9 +49,7 @@ class Batches(Dataset[Batch]):
 
     def __getitem__(self, number: int) -> Batch:
         items, indices, formats, skipped = [], [], [], []
-        seed = np.random.SeedSequence([number, *self.seed]).generate_state(1).item()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with self._seeded(number):
             for index in self.span(number)[self.share or slice(None)].tolist():
                 path = self.paths[index]
                 try:
@@ -87,15 +65,14 @@ class Batches(Dataset[Batch]):
         return Batch(default_collate(items) if items else torch.empty(0), indices, formats, skipped)
 
     def load(
-        self, workers: int | None, for_gpu: bool = False, start: int = 0
+        self, workers: int | None, device: torch.device = CPU, start: int = 0
     ) -> Generator[Batch, None, None]:
-        """The batches from `start` on, in order. `workers` is by default the available cores."""
-        if workers is None:
-            workers = max(joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+        """The batches from `start` on, in order, ready to be copied to `device`."""
+        workers = _available_workers() if workers is None else workers
         require(workers >= 0, "num_workers", "0 or more", workers)
-        numbers = range(start, len(self))
+        numbers, for_gpu = range(start, len(self)), device.type == "cuda"
         return_freed_memory()
-        yield from DataLoader(
+        loader = DataLoader(
             self,
             batch_size=None,
             sampler=numbers,
@@ -105,6 +82,28 @@ class Batches(Dataset[Batch]):
             worker_init_fn=_obey_only_the_parent if for_gpu else _yield_to_the_model,
             generator=torch.Generator(),  # or it would draw from the caller's
         )
+        with made_current(device):
+            loaded = iter(loader)
+        while True:
+            with made_current(device):  # but not between batches, when the caller's code runs
+                batch = next(loaded, None)
+            if batch is None:
+                return
+            yield batch
+
+    @contextmanager
+    def _seeded(self, number: int) -> Iterator[None]:
+        with torch.random.fork_rng(devices=[], enabled=bool(self.seed)):
+            if self.seed:
+                seed = np.random.SeedSequence([number, *self.seed]).generate_state(1).item()
+                torch.default_generator.manual_seed(seed)
+            yield
+
+
+def _available_workers() -> int:
+    if multiprocessing.current_process().daemon:  # a Pool's worker may have no children
+        return 0
+    return max(joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
 
 def _cause(error: Exception) -> str:

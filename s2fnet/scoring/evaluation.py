@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from s2fnet.files import atomic_write
-from s2fnet.folders import CLASS_NAMES, PathLike, find_labelled
-from s2fnet.metrics import Metrics, average, measure
-from s2fnet.model import Detector
-from s2fnet.monitor import LOG, Monitor
-from s2fnet.prediction import check_threshold, predictions_of
-from s2fnet.scoring import DEFAULT_SCORING, Scoring, score
-from s2fnet.settings import THRESHOLD
-from s2fnet.text import csv_rows, name_cell, number_cell, path_cell
+from s2fnet.data.folders import CLASS_NAMES, find_labelled
+from s2fnet.models.detector import Detector
+from s2fnet.runtime.files import atomic_write
+from s2fnet.runtime.monitor import LOG, Monitor
+from s2fnet.runtime.settings import THRESHOLD, PathLike
+from s2fnet.runtime.text import csv_rows, name_cell, number_cell, path_cell
+from s2fnet.scoring.files import DEFAULT_SCORING, Scoring, score
+from s2fnet.scoring.metrics import Metrics, average, measure
+from s2fnet.scoring.prediction import check_threshold, predictions_of
 
 _IMAGE_COLUMNS = ("testset", "image", "label", "fake_probability", "prediction", "correct")
 _SUMMARY_COLUMNS = ("testset", "accuracy", "avg precision", "r_acc", "f_acc")

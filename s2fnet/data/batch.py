@@ -1,0 +1,29 @@
+"""What passes from the readers of images to a model."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from s2fnet.runtime.monitor import Monitor
+
+Transform = Callable[[Tensor], Tensor]
+
+
+class Skipped(NamedTuple):
+    path: str
+    cause: str
+
+
+class Batch(NamedTuple):
+    """The images of a batch that could be read, and the files that could not. Both may be empty."""
+
+    data: Tensor
+    indices: list[int]
+    formats: Sequence[str] = ()
+    skipped: Sequence[Skipped] = ()
+
+    def report(self, monitor: Monitor) -> None:
+        for skipped in self.skipped:
+            monitor.skip(*skipped)
+        monitor.advance(len(self.indices) + len(self.skipped))

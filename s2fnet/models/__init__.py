@@ -1,0 +1,1 @@
+"""The models: their description, their layers, running them, and their checkpoints."""

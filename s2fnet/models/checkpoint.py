@@ -1,0 +1,90 @@
+"""`load` and `save`."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from s2fnet.models import formats
+from s2fnet.models.detector import Detector
+from s2fnet.models.edits import first_edit
+from s2fnet.models.public import public_content, restore_public
+from s2fnet.models.restore import check_finite, restore
+from s2fnet.models.stored import naming, read_stored
+from s2fnet.runtime.files import atomic_write
+from s2fnet.runtime.settings import PathLike
+
+_PTH_SUFFIXES = (".pth", ".pt")
+_WRAPPED_AS = (["module"], ["_orig_mod"])
+_INSTEAD = "torch.save(model.state_dict(), path)"
+
+
+def load(path: PathLike, fused: bool = True) -> Detector:
+    """The model in a checkpoint, in float32, on the CPU and in eval mode. No stored code runs.
+
+    A file that cannot be opened raises OSError, and any other fault ValueError.
+    """
+    with naming(path):
+        content, metadata = read_stored(path)
+        if "format_version" in metadata:
+            model = restore(formats.checkpoint_config(metadata, content), content, fused)
+        elif formats.is_training_state(content):
+            state = formats.current_training_state(content)
+            model = restore(formats.config_from(state["config"]), state["trainer"]["model"], fused)
+        else:
+            model = restore_public(content, fused)
+        check_finite(model)
+        return model.eval()
+
+
+def save(model: nn.Module, path: PathLike) -> None:
+    """Writes a model, bare or inside DDP or torch.compile, as `.safetensors` or `.pth`.
+
+    A `.pth` is for the authors' own code, so it needs PatchCraft or the `release` variant. What
+    `load` would refuse, or bring back as another model, raises and leaves the old file as it is.
+    """
+    detector, suffix = _unwrapped(model), Path(path).suffix.lower()
+    config, state = detector.config, _copy_of_weights(detector)
+    with naming(path):
+        if suffix not in (".safetensors", *_PTH_SUFFIXES):
+            raise ValueError("the name must end in .safetensors or .pth")
+        try:
+            restored = restore(config, state)
+        except ValueError as error:
+            raise _edited(str(error)) from None
+        check_finite(restored)
+        if edit := first_edit(detector):
+            raise _edited(edit)
+        public = public_content(config, state) if suffix in _PTH_SUFFIXES else None
+    with atomic_write(path) as draft, draft.open("wb") as file:
+        if public is None:
+            file.write(formats.checkpoint_bytes(config, state))
+        else:
+            torch.save(public, file)
+
+
+def _unwrapped(model: nn.Module) -> Detector:
+    inner = model
+    while not isinstance(inner, Detector) and list(inner._modules) in _WRAPPED_AS:
+        inner = next(inner.children())
+    if not isinstance(inner, Detector):
+        raise TypeError(
+            f"model must be one S2FNet or PatchCraft, got {type(inner).__name__}: "
+            f"save other models, fused ones too, with {_INSTEAD}"
+        )
+    return inner
+
+
+def _copy_of_weights(model: Detector) -> formats.State:
+    """safetensors takes neither other strides nor tensors that two layers share."""
+    return {
+        key: value.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for key, value in model.state_dict().items()
+    }
+
+
+def _edited(edit: str) -> ValueError:
+    return ValueError(
+        f"this model was edited, and `load` could not bring it back: {edit}. "
+        f"Save it with {_INSTEAD}, and load that into a model with the same edits"
+    )

@@ -1,0 +1,120 @@
+"""What both networks share: the forward pass, fused or layer by layer, and `predict`."""
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from s2f_kernels import reference
+from s2f_kernels.checks import PIXELS, check_tensor
+from s2f_kernels.fused import Branch, Wiring, fused_features
+from s2f_kernels.nn import Smash
+from s2fnet.data.in_memory import ImageLike, as_many, batches_of
+from s2fnet.models.config import ModelConfig
+from s2fnet.models.fusing import Named, Parts, in_units_of, is_hooked, layers_of, obstacle
+from s2fnet.models.inference import default_batch_size, device_of, infer
+from s2fnet.runtime.forks import protect_forked_children
+from s2fnet.runtime.settings import SEED
+
+
+def _from_config(name: str) -> Any:
+    return property(lambda model: getattr(model.config, name), doc=f"`config.{name}`.")
+
+
+class Detector(nn.Module):
+    """Views [B,2,3,S,S] (poor, rich) in, logits [B,1] out. Fake is 1."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    rich_descending: bool
+    subtracts: bool  # its second branch from its first, instead of concatenating them
+    stages: nn.ModuleList
+    head: nn.Linear
+
+    variant, groups, lfa, size = map(_from_config, ("variant", "groups", "lfa", "size"))
+
+    def __init__(self, config: ModelConfig, fused: bool) -> None:
+        super().__init__()
+        protect_forked_children()
+        self.config, self.fused = config, fused
+
+    def forward(self, views: Tensor) -> Tensor:
+        features = self.features(views)
+        if self.training or not features.is_cpu or not self._head_may_run_by_rows():
+            return self.head(features)
+        # A matrix product rounds a row differently in another batch, and a score must not.
+        return torch.cat([self.head(row) for row in features.split(1)])
+
+    def features(self, views: Tensor) -> Tensor:
+        """The [B,C] input of the last layer. Views are pixels: uint8, or floating in [0, 1]."""
+        size = self.config.size
+        check_tensor("views", views, ("B", 2, 3, size, size), PIXELS)
+        _check_pixel_range(views)
+        mean, std = in_units_of(views, self.mean), in_units_of(views, self.std)
+        if self.runs_fused(views.device):
+            branches = self._branches()
+            _check_device(views, branches[0].layers[0].weight)
+            stages = [layers_of(stage) for stage in layers_of(self.stages)]
+            return fused_features(Wiring(branches, stages, mean, std, self.subtracts), views)
+        weight = next(chain(self.parameters(), self.buffers()))  # a replica has only buffers
+        _check_device(views, weight)
+        x = self._join(*reference.normalise(views, mean, std, weight.dtype).unbind(1))
+        for index, stage in enumerate(self.stages):
+            x = stage(reference.average_pool(x) if index else x)
+        return x.mean((2, 3))
+
+    def runs_fused(self, device: torch.device) -> bool:
+        """Whether a call there takes the fused pass. If not, each layer is called in turn."""
+        return self.fused and obstacle(self._parts(), device) is None
+
+    def transform(self, seed: int | None = None) -> Smash:
+        """The transform that makes this model's views from an image."""
+        config = self.config
+        return Smash(config.patch, config.grid, config.count, self.rich_descending, seed)
+
+    def predict(self, images: ImageLike | Iterable[ImageLike], seed: int | None = SEED) -> Tensor:
+        """Fake probabilities [B] of paths, PIL images or uint8 [3,H,W] tensors, as in eval mode."""
+        device = device_of(self)
+        batches = batches_of(as_many(images), self.transform(seed), default_batch_size(device))
+        logits = [batch.data for batch in infer(self, batches, "images[{}]".format)]
+        scores = torch.cat(logits).sigmoid() if logits else torch.empty(0)
+        return scores.to(device, torch.float32)
+
+    def _head_may_run_by_rows(self) -> bool:
+        """A graph must serve every batch size, and a hook expects the whole batch."""
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        return not traced and not any(map(is_hooked, self.head.modules()))
+
+    def _named_stages(self) -> list[Named]:
+        return [(f"stages.{name}", stage) for name, stage in self.stages._modules.items()]
+
+    def _parts(self) -> Parts:
+        raise NotImplementedError
+
+    def _branches(self) -> tuple[Branch, Branch]:
+        raise NotImplementedError
+
+    def _join(self, poor: Tensor, rich: Tensor) -> Tensor:
+        """The input of the first stage, layer by layer, from normalised views."""
+        raise NotImplementedError
+
+
+def _check_device(views: Tensor, weight: Tensor) -> None:
+    if views.device != weight.device:
+        raise ValueError(
+            f"views must be on the model's device, {weight.device}, got {views.device}"
+        )
+
+
+def _check_pixel_range(views: Tensor) -> None:
+    if not views.is_floating_point() or not views.numel():
+        return
+    message = "views must be pixels, uint8 or floating in [0, 1]: the model normalises them itself"
+    low, high = torch.aminmax(views.detach())
+    outside = (low < -0.25) | (high > 1.25)
+    if not views.is_cpu or torch.compiler.is_compiling():
+        torch._assert_async(~outside, message)
+    elif outside:
+        raise ValueError(f"{message}; got values from {low:.3g} to {high:.3g}")

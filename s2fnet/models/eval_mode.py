@@ -1,0 +1,51 @@
+"""A model as it is in eval mode, without touching its mode: another thread may be training it."""
+
+from types import MethodType
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_FOLLOW_THE_MODE = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd)
+
+
+def in_eval_mode(model: Model) -> Model:
+    """The model itself if it is in eval mode throughout, and else its `eval_twin`."""
+    return eval_twin(model) if _is_training(model) else model
+
+
+def eval_twin(module: Model) -> Model:
+    """Copies of the modules, in eval mode. They share the original's tensors and hooks."""
+    children = module._modules
+    if "_orig_mod" in children:  # torch.compile's wrapper would call the original
+        return eval_twin(module.get_submodule("_orig_mod"))  # type: ignore[return-value]
+    if _hides_its_mode(module) and _is_training(module):
+        raise ValueError(
+            f"a {type(module).__name__} in the model is scripted, or has a forward set on the "
+            "instance, so it cannot run as in eval mode: call model.eval() first"
+        )
+    if isinstance(module, torch.jit.ScriptModule):
+        return module
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        bound = isinstance(value, MethodType) and value.__self__ is module
+        vars(twin)[name] = MethodType(value.__func__, twin) if bound else value
+    twins = {name: None if child is None else eval_twin(child) for name, child in children.items()}
+    vars(twin).update(training=False, _modules=twins, _compiled_call_impl=None)
+    return twin
+
+
+def _is_training(module: nn.Module) -> bool:
+    children = module._modules.values()
+    return module.training or any(c is not None and _is_training(c) for c in children)
+
+
+def _hides_its_mode(module: nn.Module) -> bool:
+    """Whether a copy could still reach the original's mode, through a closure or through C++."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return True
+    return "forward" in vars(module) and any(
+        isinstance(part, _FOLLOW_THE_MODE) for part in module.modules()
+    )

@@ -1,0 +1,82 @@
+"""The one loop that runs a model over batches of views.
+
+`model.predict`, `predict_files`, `evaluate`, validation and the plots all go through it. It changes
+nothing that another thread could see.
+"""
+
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from s2fnet.data.batch import Batch
+from s2fnet.models.eval_mode import in_eval_mode
+from s2fnet.runtime.devices import made_current
+from s2fnet.runtime.forks import protect_forked_children
+from s2fnet.runtime.precision import autocast, float32_mode
+from s2fnet.runtime.settings import Precision
+
+Output = Callable[[Any, Tensor], Tensor]  # from a model and views
+
+
+def logits_of(model: nn.Module, views: Tensor) -> Tensor:
+    return model(views)[:, 0]
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def default_batch_size(device: torch.device) -> int:
+    return 32 if device.type == "cuda" else 8
+
+
+def infer(
+    model: Any,
+    batches: Iterable[Batch],
+    name_of: Callable[[int], str],
+    precision: Precision = "fp32",
+    output: Output = logits_of,
+    pad_to: int = 0,
+) -> Generator[Batch, None, None]:
+    """The batches, with each image's `output` in place of its views, in float64 on the CPU.
+
+    The model runs where its weights are, as in eval mode, on at least `pad_to` views at a time.
+    """
+    protect_forked_children()
+    device = device_of(model)
+    on_gpu = device.type == "cuda"
+
+    def launch(batch: Batch) -> tuple[Batch, torch.Event | None]:
+        if not batch.indices:
+            return batch, None
+        evaluating = in_eval_mode(model)
+        exact = float32_mode(precision, device, evaluating.runs_fused(device))
+        with made_current(device), torch.no_grad():
+            views = batch.data.to(device, non_blocking=True)
+            if len(views) < pad_to:
+                views = torch.cat([views, views.new_zeros(pad_to - len(views), *views.shape[1:])])
+            with exact, autocast(precision, device):
+                values = output(evaluating, views)
+            data = values[: len(batch.indices)].to("cpu", non_blocking=on_gpu)
+            copied = torch.cuda.current_stream(device).record_event() if on_gpu else None
+        return batch._replace(data=data), copied
+
+    def collect(batch: Batch, copied: torch.Event | None) -> Batch:
+        if copied is not None:
+            copied.synchronize()
+        if not batch.data.isfinite().all():
+            name = name_of(batch.indices[int((~batch.data.isfinite()).nonzero()[0, 0])])
+            raise FloatingPointError(
+                f"the model's output for {name} is not finite at precision {precision}"
+            )
+        return batch._replace(data=batch.data.double())
+
+    running = []
+    for batch in batches:
+        running.append(launch(batch))
+        if len(running) > on_gpu:  # a GPU gets its next batch before we wait for the last
+            yield collect(*running.pop(0))
+    if running:
+        yield collect(*running.pop())

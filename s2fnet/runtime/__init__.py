@@ -1,0 +1,1 @@
+"""What every job stands on: devices and precision, processes, files and messages."""

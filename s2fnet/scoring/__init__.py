@@ -1,0 +1,1 @@
+"""Scoring files: predictions, and the measures of a benchmark."""

@@ -1,0 +1,1 @@
+"""Training: its recipe, a step, a run, and the run's folder."""
