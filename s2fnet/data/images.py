@@ -55,7 +55,7 @@ def _raised_limits() -> Iterator[None]:
     """Pillow's limits refuse a 200 MP photo and a generator's workflow text, and are global."""
     with _RAISING_LIMITS:
         pixels, text = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
-        Image.MAX_IMAGE_PIXELS = pixels and max(pixels, MAX_PIXELS)
+        Image.MAX_IMAGE_PIXELS = pixels and max(pixels, 2 * MAX_PIXELS)  # AVIF gets half of it
         PngImagePlugin.MAX_TEXT_CHUNK = max(text, PngImagePlugin.MAX_TEXT_MEMORY)
         try:
             yield
@@ -76,16 +76,16 @@ def _open(file: str | BinaryIO) -> Image.Image:
 
 
 def decoded_image(file: BinaryIO) -> Image.Image:
-    """Decodes outside the lock, but for the two cases in which Pillow looks at a limit again."""
+    """Decodes outside the lock, unless Pillow's decoder looks at a limit again."""
     with _RAISING_LIMITS:
         image, usual_limit = _open(file), Image.MAX_IMAGE_PIXELS or MAX_PIXELS
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    if image.format != "TIFF" or image.width * image.height <= usual_limit:
+    if image.format != "TIFF" or image.width * image.height <= usual_limit:  # or it would warn
         try:
             image.load()
             return image
-        except ValueError:  # a PNG's long text may follow its pixels
+        except Exception:  # perhaps a large AVIF, or a PNG with long text after its pixels
             image = _open(file)
     with _raised_limits():
         image.load()

@@ -53,7 +53,7 @@ def save(model: nn.Module, path: PathLike) -> None:
         except ValueError as error:
             raise _edited(str(error)) from None
         check_finite(restored)
-        if edit := first_edit(detector):
+        if edit := first_edit(detector, restored):
             raise _edited(edit)
         public = public_content(config, state) if suffix in _PTH_SUFFIXES else None
     with atomic_write(path) as draft, draft.open("wb") as file:

@@ -14,9 +14,11 @@ from s2f_kernels.nn import Smash
 from s2fnet.data.in_memory import ImageLike, as_many, batches_of
 from s2fnet.models.config import ModelConfig
 from s2fnet.models.fusing import Named, Parts, in_units_of, is_hooked, layers_of, obstacle
-from s2fnet.models.inference import default_batch_size, device_of, infer
+from s2fnet.models.inference import device_of, infer
 from s2fnet.runtime.forks import protect_forked_children
 from s2fnet.runtime.settings import SEED
+
+_PREDICT_BATCH = 16
 
 
 def _from_config(name: str) -> Any:
@@ -76,11 +78,10 @@ class Detector(nn.Module):
 
     def predict(self, images: ImageLike | Iterable[ImageLike], seed: int | None = SEED) -> Tensor:
         """Fake probabilities [B] of paths, PIL images or uint8 [3,H,W] tensors, as in eval mode."""
-        device = device_of(self)
-        batches = batches_of(as_many(images), self.transform(seed), default_batch_size(device))
+        batches = batches_of(as_many(images), self.transform(seed), _PREDICT_BATCH)
         logits = [batch.data for batch in infer(self, batches, "images[{}]".format)]
         scores = torch.cat(logits).sigmoid() if logits else torch.empty(0)
-        return scores.to(device, torch.float32)
+        return scores.to(device_of(self), torch.float32)
 
     def _head_may_run_by_rows(self) -> bool:
         """A graph must serve every batch size, and a hook expects the whole batch."""

@@ -5,20 +5,25 @@ from typing import Any
 import torch
 from torch import nn
 
+from s2f_kernels.nn import FrequencyAttention, SRMConv2d
 from s2fnet.models.detector import Detector
 from s2fnet.models.eval_mode import eval_twin
 from s2fnet.models.fusing import is_hooked
 from s2fnet.models.inference import device_of
-from s2fnet.models.networks import build
+from s2fnet.models.networks import ReferenceAttention, ReferenceSRMConv2d
 
 _BEHAVIOUR = ("forward", "features", "transform", "_join", "_branches")
 _NORMALISATION = ("mean", "std", "rich_descending", "subtracts")
 _NO_EFFECT_ON_SCORES = ("training", "inplace", "momentum")
+_SAME_IN_EVAL_MODE: dict[type, type] = {
+    nn.SyncBatchNorm: nn.BatchNorm2d,
+    ReferenceSRMConv2d: SRMConv2d,
+    ReferenceAttention: FrequencyAttention,
+}
 
 
-def first_edit(model: Detector) -> str | None:
+def first_edit(model: Detector, stock: Detector) -> str | None:
     """Describes a difference that could change a score, or returns None. Weights may differ."""
-    stock = build(model.config, model.fused)
     for name in _BEHAVIOUR:
         if getattr(type(model), name) is not getattr(type(stock), name):
             return f"its class has another {name} than {type(stock).__name__}"
@@ -54,7 +59,7 @@ def _layer_edit(path: str, layer: Any, stock: Any) -> str | None:
 
 
 def _kind(layer: Any) -> type:
-    return nn.BatchNorm2d if type(layer) is nn.SyncBatchNorm else type(layer)
+    return _SAME_IN_EVAL_MODE.get(type(layer), type(layer))
 
 
 def _hooks_change_the_result(model: Detector) -> bool:

@@ -33,9 +33,9 @@ class Parts(NamedTuple):
     pool_ends_stage: bool = False
 
 
-def obstacle(parts: Parts, device: torch.device) -> str | None:
-    """Why these parts must run one by one on this device, naming the first at fault; or None."""
-    if not serves(device):
+def obstacle(parts: Parts, device: torch.device | None) -> str | None:
+    """Why these parts must run one by one, on this device or on any, naming the fault; or None."""
+    if device is not None and not serves(device):
         return NO_KERNELS
     if _has_global_hooks():
         return "a hook on all modules is registered, which the fused pass would skip"

@@ -28,10 +28,6 @@ def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
 
 
-def default_batch_size(device: torch.device) -> int:
-    return 32 if device.type == "cuda" else 8
-
-
 def infer(
     model: Any,
     batches: Iterable[Batch],

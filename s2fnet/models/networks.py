@@ -47,7 +47,7 @@ class S2FNet(Detector):
         super().__init__(config, fused)
         self.rich_stem = _stem(channels, nn.ReLU(inplace=True), fused)
         self.poor_stem = _stem(channels, nn.ReLU(inplace=True), fused)
-        attention = FrequencyAttention if fused else _ReferenceAttention
+        attention = FrequencyAttention if fused else ReferenceAttention
         self.high, self.low = (
             attention(channels, groups, size, band, variant) if lfa in ("both", band) else None
             for band in ("high", "low")
@@ -128,18 +128,18 @@ class _DrawingFrom(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class _ReferenceSRMConv2d(SRMConv2d):
+class ReferenceSRMConv2d(SRMConv2d):
     def forward(self, x: Tensor) -> Tensor:
         return reference.srm_conv(x, self.weight, self.bias)
 
 
-class _ReferenceAttention(FrequencyAttention):
+class ReferenceAttention(FrequencyAttention):
     def energy(self, x: Tensor) -> Tensor:
         return reference.spectral_energy(x, self.mask, per_channel=True)
 
 
 def _stem(channels: int, activation: nn.Module, fused: bool) -> nn.Sequential:
-    conv = (SRMConv2d if fused else _ReferenceSRMConv2d)(3, channels)
+    conv = (SRMConv2d if fused else ReferenceSRMConv2d)(3, channels)
     return nn.Sequential(conv, nn.BatchNorm2d(channels), activation)
 
 

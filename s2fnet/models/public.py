@@ -83,16 +83,18 @@ def _state_dicts(
 
 
 def _candidates(place: tuple[str, ...], stored: State) -> Iterator[_Candidate]:
-    state = {k: v for k, v in stored.items() if k.rpartition(".")[2] not in _PROFILER_BUFFERS}
+    state = {k: v for k, v in stored.items() if not k.endswith(_PROFILER_BUFFERS)}
     unwrapped = {_WRAPPERS.sub("", key): value for key, value in state.items()}
     if len(unwrapped) == len(state):  # or else a wrapper's name is all that tells two apart
         state = unwrapped
-    for layout in LAYOUTS:
-        for prefix in (
-            k.removesuffix(layout.stem_key) for k in state if k.endswith(layout.stem_key)
-        ):
-            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-            yield _Candidate(place, prefix, layout, own)
+    found = [
+        (k.removesuffix(x.stem_key), x) for x in LAYOUTS for k in state if k.endswith(x.stem_key)
+    ]
+    for prefix, layout in found:
+        # A copy that lies inside, such as averaged weights, is no part of this model.
+        inside = tuple(other for other, _ in found if other.startswith(prefix) and other != prefix)
+        keys = (key for key in state if key.startswith(prefix) and not key.startswith(inside))
+        yield _Candidate(place, prefix, layout, {k.removeprefix(prefix): state[k] for k in keys})
 
 
 def _preferred(candidates: list[_Candidate]) -> list[_Candidate]:

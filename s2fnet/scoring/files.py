@@ -11,9 +11,11 @@ from s2fnet.data.degrade import DEGRADATIONS
 from s2fnet.data.folders import Paths
 from s2fnet.data.loader import Batches
 from s2fnet.models.detector import Detector
-from s2fnet.models.inference import Output, default_batch_size, device_of, infer, logits_of
+from s2fnet.models.inference import Output, device_of, infer, logits_of
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.settings import SEED, Degradation, Precision, require_choice, require_seed
+
+_BATCH_SIZES = {"cpu": 8, "cuda": 32}
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def score(
     device = device_of(model)
     transforms: list[Transform] = [DEGRADATIONS[scoring.degrade]] if scoring.degrade else []
     transforms.append(model.transform(scoring.seed))
-    size = default_batch_size(device) if scoring.batch_size is None else scoring.batch_size
+    size = _BATCH_SIZES.get(device.type, 8) if scoring.batch_size is None else scoring.batch_size
     batches = Batches(paths, np.arange(len(paths)) if order is None else order, size, transforms)
     # cuDNN and cuBLAS pick an algorithm by shape, and a score must not depend on its neighbours.
     pad_to = size if device.type == "cuda" else 0

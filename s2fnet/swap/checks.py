@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from s2fnet.models import fusing
 from s2fnet.models.layouts import Layout
-from s2fnet.runtime.devices import CPU
 from s2fnet.swap.parts import find, parts_of
 
 _PLAIN = bool | int | float | str | None
@@ -39,7 +38,10 @@ def _is_setting(value: Any) -> bool:
 
 
 def obstacle(
-    model: nn.Module, layout: Layout, glue: tuple[Glue, ...] = (), device: torch.device = CPU
+    model: nn.Module,
+    layout: Layout,
+    glue: tuple[Glue, ...] = (),
+    device: torch.device | None = None,
 ) -> str | None:
     """Why the fused pass cannot stand in for this model's own, naming the part; or None."""
     found = fusing.obstacle(parts_of(model, layout), device)

@@ -16,7 +16,7 @@ from s2f_kernels.reference import normalise
 from s2fnet.models.detector import Detector
 from s2fnet.models.fusing import NO_KERNELS
 from s2fnet.models.layouts import LAYOUTS, Layout, is_standard_bank, layout_of
-from s2fnet.runtime.devices import CPU
+from s2fnet.runtime.forks import protect_forked_children
 from s2fnet.swap.checks import FuseError, Glue, obstacle
 from s2fnet.swap.parts import find, fused_forward, normalisation
 from s2fnet.swap.probe import probe
@@ -34,6 +34,7 @@ def fuse(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    protect_forked_children()
     layouts = {module: layout_of(module) for module in model.modules()}
     targets = {module: layout for module, layout in layouts.items() if layout is not None}
     if not targets and not any(isinstance(m, Detector) and m.fused for m in layouts):
@@ -90,7 +91,7 @@ class _Fused(nn.Module):
         elif len(arguments) != 1:
             found = "the fused pass takes the views and no other argument"
         else:
-            found = obstacle(self, layout, self._s2f_glue, getattr(arguments[0], "device", CPU))
+            found = obstacle(self, layout, self._s2f_glue, getattr(arguments[0], "device", None))
         if found is None:
             check_tensor("views", arguments[0], ("B", 2, 3, "H", "W"), PIXELS)
             torch._assert_async(

@@ -67,7 +67,7 @@ def test_the_metadata_of_version_2(tmp_path):
     assert metadata_of(tmp_path / "m.safetensors") == {
         **{"format_version": "2", "variant": "paper", "groups": "8", "lfa": "both"},
         **{"channels": "32", "size": "64", "patch": "8", "grid": "8", "count": "192"},
-        "sha256": "PIN",
+        "sha256": "98d48a589b933562b41609e47e7abbedee6a65db6e6888f6d61241dc9723f11f",
     }
 
 
@@ -409,7 +409,7 @@ def test_a_gate_that_is_off_cannot_be_filled_unnoticed(tmp_path):
 
 class WithExtras(S2FNet):
     def __init__(self):
-        super().__init__(size=16)
+        super().__init__(size=16, fused=False)
         self.criterion = nn.BCEWithLogitsLoss()
         self.stages[0][2] = nn.ReLU(inplace=False)
         self.stages[1][0] = nn.Conv2d(32, 32, 3, padding="same")

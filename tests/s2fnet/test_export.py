@@ -8,7 +8,7 @@ import torch
 
 from s2fnet import PatchCraft, S2FNet
 from tests.agreement import random_views
-from tests.backends import REAL, on
+from tests.backends import REAL
 from tests.s2fnet.pictures import lively_model
 
 ANY_BATCH = {"views": {0: torch.export.Dim("batch")}}
@@ -26,7 +26,7 @@ def namespaces_of(program):
     return {getattr(node.target, "namespace", None) for node in program.graph.nodes} - {None}
 
 
-@on(REAL)
+@pytest.mark.parametrize("device", REAL)
 @pytest.mark.parametrize(
     ("make", "size", "fused", "floating", "strict"),
     [

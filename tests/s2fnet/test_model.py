@@ -168,18 +168,18 @@ def test_an_edit_through_data_shows_at_once():
 
 
 def test_hooks_fire_and_replaced_layers_count():
-    fused, reference = twins()
-    seen = []
+    # Small, since torch's own layers leave noise in a cancelled bias that grows with the pixels.
+    (fused, reference), x, seen = twins(size=16), views(size=16), []
     hook = fused.stages[1][2].register_forward_hook(lambda *args: seen.append(args[2].shape))
-    assert_same_step(copy.deepcopy(fused), copy.deepcopy(reference), views())
-    assert seen == [(3, 32, 32, 32)]
+    assert_same_step(copy.deepcopy(fused), copy.deepcopy(reference), x)
+    assert seen == [(3, 32, 8, 8)]
     hook.remove()
     with nn.modules.module.register_module_forward_hook(lambda *args: seen.append(args[0])):
-        copy.deepcopy(fused)(views())
+        copy.deepcopy(fused)(x)
     assert sum(isinstance(module, nn.BatchNorm2d) for module in seen) == 12
     for model in (fused, reference):
         model.stages[0][5] = nn.GELU()
-    assert_same_step(fused, reference, views())
+    assert_same_step(fused, reference, x)
 
 
 def put(path, make):

@@ -153,16 +153,16 @@ print(torch.get_num_threads(), *scores)
 @pytest.mark.parametrize("needs_gradient", [False, True])
 @pytest.mark.parametrize("device", REAL)
 def test_fp32_holds_in_torch_s_layers_whatever_its_settings(monkeypatch, device, needs_gradient):
-    for switch in (torch.backends.mkldnn.conv, torch.backends.mkldnn.matmul):
-        monkeypatch.setattr(switch, "fp32_precision", "bf16")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    monkeypatch.setattr(torch.backends, "fp32_precision", "bf16" if device == "cpu" else "tf32")
     convs = nn.Conv2d(32, 32, 3, padding=1), nn.Conv2d(32, 32, 3, padding="same")
-    layers, x = nn.Sequential(*convs, nn.Linear(64, 64)).to(device), torch.randn(4, 32, 64, 64)
+    layers, x = (
+        nn.Sequential(*convs, nn.Linear(64, 64)).to(device),
+        torch.randn(4, 32, 64, 64).to(device),
+    )
     exact = copy.deepcopy(layers).double()
-    expected = exact(x.to(device).double())
-    with torch.set_grad_enabled(needs_gradient):
-        with float32_mode("fp32", torch.device(device), fused=False):
-            got = layers(x.to(device))
+    expected = exact(x.double())
+    with torch.set_grad_enabled(needs_gradient), float32_mode("fp32", x.device, fused=False):
+        got = layers(x)
     assert got.dtype == torch.float32
     assert relative_error(got, expected) <= 1e-5
     if needs_gradient:
