@@ -60,7 +60,8 @@ def config_from(entries: Mapping[str, Any]) -> ModelConfig:
 
 
 def is_training_state(content: Any) -> bool:
-    return isinstance(content, dict) and content.keys() >= {"format_version", "trainer", "recipe"}
+    names = content.keys() if isinstance(content, dict) else set()
+    return names >= {"format_version", "trainer"} and bool(names & {"config", "architecture"})
 
 
 def current_training_state(state: dict[str, Any]) -> dict[str, Any]:

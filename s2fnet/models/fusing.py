@@ -46,6 +46,9 @@ def obstacle(parts: Parts, device: torch.device | None) -> str | None:
             return found
         if len(stem) != 3:
             return f"{path} has {len(stem)} layers"
+    first, last = (layers_of(parts.stems[index][1])[0] for index in (0, -1))
+    if first.out_channels != last.out_channels:
+        return f"{parts.stems[0][0]} and {parts.stems[-1][0]} differ in width"
     for path, gate in parts.gates:
         if gate is not None and type(gate) is not FrequencyAttention:
             return f"{path} must be a FrequencyAttention, got {type(gate).__name__}"

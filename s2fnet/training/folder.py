@@ -33,7 +33,7 @@ class RunFolder(ExitStack):
             return None
         with naming(self.state_path):
             state = read_stored(self.state_path).content
-            if not isinstance(state, dict) or "format_version" not in state:
+            if not formats.is_training_state(state):
                 raise ValueError("not a training state")
             return formats.current_training_state(state)
 

@@ -286,6 +286,7 @@ def test_code_in_a_pickle_never_runs(tmp_path, states, zipped):
     [
         (nn.Linear(2, 2).state_dict(), "not the weights of S²F-Net or PatchCraft.*'weight'"),
         ({"epoch": 1}, "no state dict"),
+        ({"format_version": 1, "trainer": {}}, "no state dict"),
         (PatchCraft(16).state_dict(), "bare state dict of one of our models"),
         (torch.zeros(3), "holds a Tensor"),
     ],

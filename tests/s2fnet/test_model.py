@@ -191,10 +191,16 @@ def block(inputs, outputs):
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, 1, 1), nn.BatchNorm2d(outputs), nn.ReLU())
 
 
+def narrower_rich_stem(model):
+    model.rich_stem = nn.Sequential(SRMConv2d(3, 8), nn.BatchNorm2d(8), nn.ReLU())
+    model.high, model.stages[0][0] = None, nn.Conv2d(40, 32, 3, padding=1)
+
+
 @pytest.mark.parametrize(
     "edit",
     [
         put("rich_stem.0", lambda: nn.Conv2d(3, 32, 3, padding=1)),
+        narrower_rich_stem,
         put("poor_stem", lambda: block(3, 32)),
         put("poor_stem", lambda: nn.Conv2d(3, 32, 1)),
         put("rich_stem.2", nn.Hardtanh),
