@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from PIL import Image, PngImagePlugin
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import _utils
 
 import s2fnet
@@ -150,6 +151,17 @@ print(torch.get_num_threads(), *scores)
     assert scores == pytest.approx([scores[0]] * 5, abs=1e-5)
 
 
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.dtypes = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.convolution.default, torch.ops.aten.addmm.default):
+            self.dtypes.append(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("needs_gradient", [False, True])
 @pytest.mark.parametrize("device", REAL)
 def test_fp32_holds_in_torch_s_layers_whatever_its_settings(monkeypatch, device, needs_gradient):
@@ -161,9 +173,12 @@ def test_fp32_holds_in_torch_s_layers_whatever_its_settings(monkeypatch, device,
     )
     exact = copy.deepcopy(layers).double()
     expected = exact(x.double())
-    with torch.set_grad_enabled(needs_gradient), float32_mode("fp32", x.device, fused=False):
+    unrounded = float32_mode("fp32", x.device, fused=False)
+    with torch.set_grad_enabled(needs_gradient), unrounded, Products() as products:
         got = layers(x)
     assert got.dtype == torch.float32
+    if device == "cpu":  # most CPUs ignore the setting, so the error alone would show nothing
+        assert products.dtypes == [torch.float64] * 3
     assert relative_error(got, expected) <= 1e-5
     if needs_gradient:
         (got.square().sum() + expected.square().sum()).backward()
