@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from s2f_kernels.checks import NARROW, PIXELS, check_tensor
 from s2f_kernels.ops.batch_norm.reference import Norm
-from s2f_kernels.ops.dispatch import family, has_kernel, result_dtype
+from s2f_kernels.ops.dispatch import family, result_dtype, serves
 from s2f_kernels.ops.fused_pass.layers import LOADED, POOLED, WRITTEN, Layer, Plan
 from s2f_kernels.ops.fused_pass.op import fused_pass
 from s2f_kernels.ops.gate.reference import Gate
@@ -33,11 +33,6 @@ class Wiring(NamedTuple):
     mean: Sequence[float]  # of the views as they come; both empty for no normalisation
     std: Sequence[float]
     subtract: bool = False  # the first branch less the second, instead of both concatenated
-
-
-def serves(weight: Tensor) -> bool:
-    """Whether the pass has kernels, right now, for a model with this weight."""
-    return has_kernel(weight)
 
 
 def needs_sums(norm: nn.BatchNorm2d | nn.SyncBatchNorm) -> bool:

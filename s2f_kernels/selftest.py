@@ -43,8 +43,12 @@ def versions() -> dict[str, str]:
     return found
 
 
-class KernelMismatchError(RuntimeError):
+class KernelMismatchError(ArithmeticError):
     """A kernel's result is not its reference's."""
+
+
+def runs_gpu_kernels(device: torch.device) -> bool:
+    return family(device) == "gpu"
 
 
 @contextmanager
@@ -109,7 +113,7 @@ def _check_fused_pass(device: torch.device) -> list[Check]:
     """The worst call of each step, in a training step and in inference."""
     if family(device) == "stock":
         return []
-    network, failures = Network(Size(2, 32, 64, 64)).to(device), []
+    network, failure = Network(Size(2, 32, 64, 64)).to(device), None
     with compared() as comparisons:
         try:
             features = fused_features(network.wiring(), network.views())
@@ -117,6 +121,11 @@ def _check_fused_pass(device: torch.device) -> list[Check]:
             with torch.no_grad():
                 fused_features(network.eval().wiring(), network.views())
         except Exception as error:
-            failures = [Check("fused pass", _backend("", device), float("nan"), 0.0, repr(error))]
+            if not comparisons or comparisons[-1].passed:
+                raise
+            failure = repr(error)
     worst = {c.step: c for c in sorted(comparisons, key=lambda c: (c.step, c.error))}
-    return [Check(c.step, _backend(c.step, device), *c[1:]) for c in worst.values()] + failures
+    return [
+        Check(c.step, _backend(c.step, device), *c[1:], failure if c is comparisons[-1] else None)
+        for c in worst.values()
+    ]

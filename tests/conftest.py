@@ -35,3 +35,12 @@ def test_data():
     if "S2F_TEST_DATA" not in os.environ:
         pytest.skip("S2F_TEST_DATA does not name the folder of golden files and images")
     return Path(os.environ["S2F_TEST_DATA"])
+
+
+@pytest.fixture
+def device(request):
+    """For tests under `on`."""
+    from tests.backends import using
+
+    with using(request.param) as name:
+        yield name

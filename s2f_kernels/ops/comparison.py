@@ -67,6 +67,7 @@ def _compare(
     arguments: tuple[Any, ...],
 ) -> Any:
     before, tolerance = tree_map(_wide_copy, arguments), _tolerance(name, arguments)
+    comparisons.append(Comparison(name, math.inf, tolerance))  # stays, if the kernel raises
     result = kernel(*arguments)
 
     def outcome(operands: Any) -> list[Tensor]:
@@ -80,7 +81,7 @@ def _compare(
         for seed in range(3):
             moved = outcome(_rounded_differently(name, before, tolerance, seed))
             tolerance = max(tolerance, 4 * _worst_error(moved, expected))
-    comparisons.append(Comparison(name, error, tolerance))
+    comparisons[-1] = Comparison(name, error, tolerance)
     return result
 
 

@@ -43,10 +43,14 @@ def _in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def has_kernel(x: Tensor) -> bool:
-    """Tangents and torch.func's transforms take stock PyTorch, which has rules for them."""
+def serves(device: torch.device, dtype: torch.dtype = torch.float32) -> bool:
+    """Whether our kernels would run. Tangents and torch.func's transforms take stock PyTorch."""
     transformed = _in_forward_mode() or torch._C._are_functorch_transforms_active()
-    return x.dtype != torch.float64 and family(x.device) != "stock" and not transformed
+    return dtype != torch.float64 and family(device) != "stock" and not transformed
+
+
+def has_kernel(x: Tensor) -> bool:
+    return serves(x.device, x.dtype)
 
 
 _import = functools.cache(importlib.import_module)

@@ -11,8 +11,8 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Column, Table
 
-from s2fnet.monitor import Monitor
-from s2fnet.text import printable
+from s2fnet.runtime.monitor import Monitor
+from s2fnet.runtime.text import printable
 
 FAILURE, USAGE = 1, 2
 
@@ -117,5 +117,5 @@ def terminal(bar: bool = True) -> Iterator[Terminal]:
         fail(message, code=FAILURE if error.errno in _MACHINE_FAULTS else USAGE)
     except ValueError as error:
         fail(str(error))
-    except FloatingPointError as error:
+    except ArithmeticError as error:  # a result that is not finite, or a kernel that is wrong
         fail(str(error), code=FAILURE)

@@ -4,6 +4,7 @@ A graph can hold only tensors and plain values, so a plan is flattened. And an o
 gradient may change no input, so running statistics are returned, and copied back in the graph.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ from s2f_kernels.ops.operands import AFFINE_ROWS, GATED_ROWS, empty_channels_las
 _TENSORS, _NUMBERS, _FLAGS = PARAMETERS + 3, 4, 4  # of a layer
 _SAVED = ("y", "written", "affine", "gated", "energy", "bin_weights")
 _ABSENT = -1
+_HUGE = 1e300  # stands for infinity, which AOTInductor cannot store
 
 
 def is_traced(x: Tensor) -> bool:
@@ -40,10 +42,11 @@ def is_traced(x: Tensor) -> bool:
 def fused_pass(plan: Plan, x: Tensor, keep: bool) -> Tensor:
     """One operator per stage, so that the backward pass frees each stage's tensors in turn."""
     stage: list[Layer] = []
+    normalisation = plan.mean or None, plan.std or None  # AOTInductor passes no empty list
     for layer in plan.layers:
         stage.append(layer)
         if layer.ending != LOADED:
-            x, *rest = _fused_pass(x, *_flatten(stage), plan.mean, plan.std, plan.dtype, keep)
+            x, *rest = _fused_pass(x, *_flatten(stage), *normalisation, plan.dtype, keep)
             for buffer, value in zip(_statistics(stage), rest, strict=False):
                 buffer.copy_(value.detach())
             stage = []
@@ -62,7 +65,7 @@ def _flatten(layers: Sequence[Layer]) -> tuple[list[Tensor], list[int], list[flo
         view = _ABSENT if layer.view is None else layer.view
         flags += [present, view, layer.ending, 2 * int(layer.frozen) + int(is_release)]
         momentum = _ABSENT if norm.momentum is None else norm.momentum
-        numbers += [norm.eps, float(momentum), layer.low, layer.high]
+        numbers += [norm.eps, float(momentum), max(layer.low, -_HUGE), min(layer.high, _HUGE)]
     return tensors, flags, numbers, "\n".join([layer.group for layer in layers])
 
 
@@ -85,10 +88,11 @@ def _layers(
         in_rows(numbers, _NUMBERS),
         groups.split("\n"),
     )
-    for own, (_, view, ending, kind), (eps, momentum, low, high), group in zip(*rows, strict=True):
+    for own, (_, view, ending, kind), (eps, momentum, *bounds), group in zip(*rows, strict=True):
         norm = Norm._make([*own[1:4], *own[6:], eps, None if momentum == _ABSENT else momentum])
         lfa = None if own[4] is None else Gate(own[4], own[5], "release" if kind % 2 else "paper")
         view = None if view == _ABSENT else view
+        low, high = (bound * math.inf if abs(bound) == _HUGE else bound for bound in bounds)
         layers.append(Layer(own[0], norm, lfa, view, low, high, kind >= 2, group, ending))
     return layers
 
@@ -135,8 +139,8 @@ def _fused_pass(
     flags: Sequence[int],
     numbers: Sequence[float],
     groups: str,
-    mean: Sequence[float],
-    std: Sequence[float],
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
     dtype: torch.dtype,
     keep: bool,
 ) -> list[Tensor]:
@@ -146,7 +150,7 @@ def _fused_pass(
         b.data_ptr(): b.clone() for b in _statistics(_layers(tensors, flags, numbers, groups))
     }
     layers = _layers([copies.get(t.data_ptr(), t) for t in tensors], flags, numbers, groups)
-    out, records = sweeps.forward(Plan(layers, mean, std, dtype), x, keep)
+    out, records = sweeps.forward(Plan(layers, mean or (), std or (), dtype), x, keep)
     return _outputs(out, _statistics(layers), records)
 
 
@@ -162,8 +166,8 @@ def _fused_pass_backward(
     flags: Sequence[int],
     numbers: Sequence[float],
     groups: str,
-    mean: Sequence[float],
-    std: Sequence[float],
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
     saved: list[Tensor],
     grad: Tensor,
     needs: Sequence[bool],
@@ -175,7 +179,9 @@ def _fused_pass_backward(
         records.append(Record(**own, weight=layer.weight, gate_weight=layer.parameters()[5]))
     places = [0, *(p for row in _spread(range(1, len(needs)), flags) for p in row[:PARAMETERS])]
     wanted = [place is not None and needs[place] for place in places]
-    found = sweeps.backward(Plan(layers, mean, std, grad.dtype), x, records, grad, wanted)
+    found = sweeps.backward(
+        Plan(layers, mean or (), std or (), grad.dtype), x, records, grad, wanted
+    )
     results = _empty_gradients(x, tensors, needs)
     for place, value in zip(places, found, strict=True):
         if value is not None:

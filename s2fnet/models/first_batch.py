@@ -1,0 +1,48 @@
+"""Before a job on a GPU: a few of its own images, through the kernels and through their references.
+
+The kernels are compiled on the user's machine, for a card and by a compiler that may be new to them.
+"""
+
+import torch
+from torch import Tensor
+
+from s2f_kernels.selftest import KernelMismatchError, runs_gpu_kernels, verified
+from s2fnet.models.detector import Detector
+from s2fnet.models.eval_mode import in_eval_mode
+from s2fnet.models.inference import device_of
+from s2fnet.runtime.devices import made_current
+from s2fnet.runtime.precision import autocast, float32_mode
+from s2fnet.runtime.settings import Precision
+
+_IMAGES = 3
+_LOSS_SCALE = 2.0**12  # keeps float16 gradients in range, as the job's own scaler does
+
+
+def check_first_batch(model: Detector, views: Tensor, precision: Precision, training: bool) -> None:
+    """Raises KernelMismatchError. The model, its gradients and the random state stay as they are."""
+    device = device_of(model)
+    if not model.fused or not runs_gpu_kernels(device):
+        return
+    subject = model if training else in_eval_mode(model)
+    statistics = [(buffer, buffer.clone()) for buffer in model.buffers()] if training else []
+    try:
+        with (
+            made_current(device),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            torch.set_grad_enabled(training),
+            float32_mode(precision, device, subject.runs_fused(device)),
+            verified(),
+        ):
+            with autocast(precision, device):
+                logits = subject(views[:_IMAGES].to(device)).float()
+            if training:
+                parameters = [p for p in model.parameters() if p.requires_grad]
+                torch.autograd.grad(logits.mean() * _LOSS_SCALE, parameters, allow_unused=True)
+    except KernelMismatchError as error:
+        raise KernelMismatchError(
+            f"on {device}, {error}. Use --no-fused, or fused=False in Python, and please report "
+            "this with the output of `s2fnet check`"
+        ) from None
+    finally:
+        for buffer, value in statistics:
+            buffer.copy_(value)
