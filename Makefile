@@ -5,7 +5,7 @@ REPORT ?= bench/results/gpu-report.md
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: demo test lint bench gpu-report install
+.PHONY: demo test lint bench gpu-budget gpu-report install
 
 demo: install
 	$(BIN)/s2fnet demo $(ARGS)
@@ -21,8 +21,11 @@ lint: install
 bench: install
 	$(BIN)/python -m bench $(ARGS)
 
+gpu-budget: install
+	$(BIN)/python -m bench.budget $(ARGS)
+
 gpu-report:
-	$(PYTHON) -m bench.gpu_report $(REPORT)
+	$(PYTHON) -m bench.gpu_report $(REPORT) $(ARGS)
 
 install: $(INSTALLED)
 

@@ -39,20 +39,21 @@ class NinjaBuild(build_ext):
         work.mkdir(parents=True, exist_ok=True)
         write_bank_header(work / "srm_bank.h")
         compiler = os.environ.get("CXX", "c++")
+        flags = f"{FLAGS} {os.environ.get('CXXFLAGS', '')}"
         headers = [work, pybind11.get_include(), sysconfig.get_paths()["include"]]
         includes = shlex.join(f"-I{folder}" for folder in headers)
         with (work / "build.ninja").open("w") as file:
             writer = ninja.Writer(file)
             writer.rule(
                 "compile",
-                f"{compiler} {FLAGS} $flags {includes} -MMD -MF $out.d -c $in -o $out",
+                f"{compiler} {flags} $flags {includes} -MMD -MF $out.d -c $in -o $out",
                 depfile="$out.d",
                 deps="gcc",
             )
             writer.rule("link", f"{compiler} -shared -fopenmp $in -o $out")
-            for level, flags in LEVELS.items():
+            for level, extensions in LEVELS.items():
                 objects = [f"{level}/{Path(source).stem}.o" for source in SOURCES]
-                variables = {"flags": f"{flags} -DS2F_MODULE=cpu_{level}"}
+                variables = {"flags": f"{extensions} -DS2F_MODULE=cpu_{level}"}
                 for source, target in zip(SOURCES, objects, strict=True):
                     writer.build(target, "compile", str(ROOT / source), variables=variables)
                 module = Path(self.get_ext_fullpath(f"s2f_kernels.native.cpu_{level}")).resolve()

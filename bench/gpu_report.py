@@ -1,26 +1,30 @@
 """Builds, tests, sanitizes and times everything on a GPU, in under eight minutes and offline.
 
 Each step has a time limit, and a failure does not stop the next one. The report is rewritten after
-every step, so an interrupted run keeps what it has.
+every stage, so an interrupted run keeps what it has. --rehearse tries the steps without a GPU.
 """
 
+import argparse
 import contextlib
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 ROOT = Path(__file__).parent.parent
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", "-m", "gpu"]
+PYTHON = [sys.executable, "-m"]
+PYTEST = [*PYTHON, "pytest", "-q", "--tb=short", "--disable-warnings"]
 SMALL_CASES = ["tests/operators", "-k", "every_fused_size or (float64_reference and float32)"]
-SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--print-limit", "10", "--tool"]
-OUR_KERNELS = ["--kernel-name", "regex=energy_|^[a-z_]+_kernel$"]
-BENCH = [sys.executable, "-m", "bench"]
-REHEARSAL = [sys.executable, "-m", "pytest", "bench", "-q", "--tb=short", "--rehearse"]
+# Libraries probe the driver with calls that may fail, and handle that.
+SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
+OUR_KERNELS = ["--print-limit", "10", "--kernel-name", "regex=energy_|^[a-z_]+_kernel$"]
 
 
 class Step(NamedTuple):
@@ -29,31 +33,46 @@ class Step(NamedTuple):
     environment: dict[str, str] | None = None
 
 
-# Seconds allowed, and the steps that run side by side in them. Timings run alone.
-STAGES = [
-    (45, [Step("build", [sys.executable, "setup.py", "-q", "build_ext", "--inplace"])]),
-    (
-        200,
-        [
-            Step("check", [sys.executable, "-m", "s2fnet", "check", "--device", "cuda"]),
-            Step(
-                "tests",
-                [*PYTEST, "--continue-on-collection-errors", "-n", "8"],
-                {"OMP_NUM_THREADS": "2"},
-            ),
-            Step(
-                "memcheck",
-                [*SANITIZER, "memcheck", *OUR_KERNELS, *PYTEST, *SMALL_CASES],
-                {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-            ),
-            Step("racecheck", [*SANITIZER, "racecheck", *OUR_KERNELS, *PYTEST, *SMALL_CASES]),
-            Step("compiling the baselines", [*REHEARSAL, "-m", "headline", "--compile", "-n", "4"]),
-        ],
-    ),
-    (20, [Step("profile", [sys.executable, "-m", "bench.profile_step"])]),
-    (145, [Step("the paper's shapes", [*BENCH, "--only", "headline", "--seconds", "110"])]),
-    (55, [Step("other shapes", [*BENCH, "--only", "others", "--seconds", "35"])]),
-]
+def stages(rehearsal):
+    """Seconds allowed, and the steps that run side by side in them. Timings run alone.
+
+    At most four processes use the card at once: each holds a context, and some tests 30 GB.
+    """
+    tests = [*PYTEST, "-m", "gpu"]
+    chosen = ["-k", "test_model and False-1-"] if rehearsal else []  # the quickest benchmark
+    device = "cpu" if rehearsal else "cuda"
+
+    def sanitized(tool, **environment):
+        # Without a card all of them would skip. Collecting fails if the selection has gone stale.
+        command = [*tests, *SMALL_CASES, *["--collect-only"] * rehearsal]
+        prefix = [] if rehearsal else [*SANITIZER, "--tool", tool, *OUR_KERNELS]
+        return Step(tool, [*prefix, *command], environment)
+
+    def bench(name, part, seconds):
+        return Step(name, [*PYTHON, "bench", "--only", part, "--seconds", str(seconds), *chosen])
+
+    baselines = [*PYTEST, "bench", "--rehearse", "-m", "headline", "--compile", *chosen]
+    return [
+        (45, [Step("build", [sys.executable, "setup.py", "-q", "build_ext", "--inplace"])]),
+        (
+            190,
+            [
+                Step("tests", [*tests, "-n", "3"], {"OMP_NUM_THREADS": "4"}),
+                Step("compiling the baselines", baselines),
+            ],
+        ),
+        (
+            60,
+            [
+                Step("check", [*PYTHON, "s2fnet", "check", "--device", device]),
+                sanitized("memcheck", PYTORCH_NO_CUDA_MEMORY_CACHING="1"),
+                sanitized("racecheck"),
+            ],
+        ),
+        (20, [Step("profile", [*PYTHON, "bench.profile_step", *["--batch=1"] * rehearsal])]),
+        (120, [bench("the paper's shapes", "headline", 90)]),
+        (40, [bench("other shapes", "others", 25)]),
+    ]
 
 
 def run(step, limit):
@@ -87,7 +106,7 @@ def run(step, limit):
     return verdict == "passed", f"{heading}\n\n```\n{output.strip()}\n```\n"
 
 
-def write_report(path, stages):
+def write_report(path, title, stages):
     """Returns whether every step passed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     outcomes = []
@@ -96,13 +115,33 @@ def write_report(path, stages):
             for passed, section in pool.map(run, steps, [limit] * len(steps)):
                 outcomes.append((passed, section))
                 print(section.partition("\n")[0].removeprefix("## "), flush=True)
-        path.write_text("\n".join(["# GPU report\n", *(section for _, section in outcomes)]))
+        path.write_text("\n".join([f"# {title}\n", *(section for _, section in outcomes)]))
     return all(passed for passed, _ in outcomes)
 
 
-if __name__ == "__main__":
-    import torch
+def rehearse():
+    """On the CPU, with more time, and into a file that is thrown away."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    slower = [(10 * limit, steps) for limit, steps in stages(rehearsal=True)]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "rehearsal.md")
+        if not (passed := write_report(path, "Rehearsal, without a GPU", slower)):
+            print(path.read_text())
+    return passed
 
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu_report", description=__doc__)
+    parser.add_argument("report", type=Path, help="the file to write")
+    parser.add_argument("--rehearse", action="store_true", help="use no GPU, and write no file")
+    arguments = parser.parse_args()
+    if arguments.rehearse:
+        return not rehearse()
     if not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} sees no CUDA device, so there is nothing to report")
-    sys.exit(not write_report(Path(sys.argv[1]), STAGES))
+        return f"torch {torch.__version__} sees no CUDA device, so there is nothing to report"
+    title = f"{torch.cuda.get_device_name()}: GPU report"
+    return not write_report(arguments.report, title, stages(rehearsal=False))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -10,6 +10,28 @@ import torch.nn.functional as F
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def step(model, views, training, autocast):
+    """A call of the model on the views' device: inference, or a training step with Adam."""
+    device = views.device
+    precision = functools.partial(torch.autocast, device.type, torch.bfloat16, enabled=autocast)
+    model.to(device).train(training)
+    optimiser = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
+    labels = (torch.arange(len(views), device=device)[:, None] % 2).float()
+
+    def infer():
+        with torch.no_grad(), precision():
+            model(views)
+
+    def train():
+        with precision():
+            logits = model(views)
+        F.binary_cross_entropy_with_logits(logits.float(), labels).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return train if training else infer
+
+
 def finished(work):
     work()
     if DEVICE == "cuda":

@@ -1,42 +1,40 @@
 """Where a step's time goes, by operator: python -m bench.profile_step."""
 
+import argparse
 import statistics
+import time
 from collections import Counter
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from bench.measure import DEVICE, finished, median_seconds, seconds
-from bench.test_model import ON_GPU, floor, step
+from bench.measure import DEVICE, finished, median_seconds, seconds, step
+from bench.test_model import ON_GPU, floor
+from s2f_kernels.ops.steps import observed
 from s2fnet import S2FNet
 
 
-class OperatorClock(TorchDispatchMode):
+def operator_seconds(work):
     """torch's profiler would do on a GPU, but on the CPU it fragments the heap and slows a step."""
 
-    def __init__(self):
-        super().__init__()
-        self.totals = Counter()
+    def clock(name, kernel, _, arguments):
+        start = time.perf_counter()
+        result = kernel(*arguments)
+        rounds[-1][name] += time.perf_counter() - start
+        return result
 
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        results = []
-        elapsed = seconds(lambda: results.append(function(*args, **(kwargs or {}))))
-        ours = function.namespace == "s2f_kernels"
-        self.totals[function.name().split("::")[1] if ours else "torch's operators"] += elapsed
-        return results.pop()
-
-
-def operator_seconds(work):
     rounds = []
     for _ in range(9):
-        with OperatorClock() as clock:
-            work()
-        rounds.append(clock.totals)
+        rounds.append(Counter())
+        with observed(clock):
+            total = seconds(work)
+        rounds[-1]["Python and torch's operators"] = total - rounds[-1].total()
     return Counter({name: statistics.median(r[name] for r in rounds) for name in rounds[0]})
 
 
 def main():
-    batch = 32 if ON_GPU else 8
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=int, default=32 if ON_GPU else 8)
+    batch = parser.parse_args().batch
     views = torch.randint(256, (batch, 2, 3, 256, 256), dtype=torch.uint8, device=DEVICE)
     for training in (False, True):
         work = step(S2FNet(), views, training, autocast=ON_GPU)
@@ -49,7 +47,7 @@ def main():
             print(profile.key_averages().table(sort_by="self_device_time_total", row_limit=25))
         else:
             for operator, elapsed in operator_seconds(work).most_common():
-                print(f"  {operator:28}{elapsed * 1e3:8.1f} ms")
+                print(f"  {operator:30}{elapsed * 1e3:8.1f} ms")
 
 
 if __name__ == "__main__":

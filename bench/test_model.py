@@ -4,9 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from bench.measure import DEVICE, floor_seconds
+from bench.measure import DEVICE, floor_seconds, step
 from s2f_kernels.nn import FrequencyAttention, SRMConv2d
 from s2f_kernels.ops.spectral_energy import stock as stock_energy
 from s2f_kernels.ops.srm_conv import stock as stock_srm_conv
@@ -24,26 +23,6 @@ def with_our_algebra(model):
         elif isinstance(m, FrequencyAttention):
             m.energy = lambda x, m=m: stock_energy.weighted_magnitude(x, m.mask.sigmoid())
     return model
-
-
-def step(model, views, training, autocast):
-    precision = partial(torch.autocast, DEVICE, torch.bfloat16, enabled=autocast)
-    model.to(DEVICE).train(training)
-    optimiser = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
-    labels = (torch.arange(len(views), device=DEVICE)[:, None] % 2).float()
-
-    def infer():
-        with torch.no_grad(), precision():
-            model(views)
-
-    def train():
-        with precision():
-            logits = model(views)
-        F.binary_cross_entropy_with_logits(logits.float(), labels).backward()
-        optimiser.step()
-        optimiser.zero_grad()
-
-    return train if training else infer
 
 
 def floor(batch, size, training, autocast):
@@ -66,6 +45,8 @@ def cases():
         yield pytest.param(
             training, 1, "", {}, marks=[BRIEF] + [HEADLINE] * (not training and not ON_GPU)
         )
+        if ON_GPU and training:
+            yield pytest.param(training, 4, "", {}, marks=HEADLINE)
         yield training, batch, ", 128²", {"size": 128}
         yield training, few // 2, ", 512²", {"size": 512}
         yield training, 3, ", 96²", {"size": 96}
@@ -88,12 +69,12 @@ def test_model(race, training, batch, label, options, request):
     stock = {"literal": timed(literal()), "channels-last": timed(literal(torch.channels_last))}
     beside, target = None, None
     if request.node.get_closest_marker("headline"):
-        beside = {
-            "our algebra in stock PyTorch": timed(with_our_algebra(literal(torch.channels_last)))
-        }
-        targets = ("3× compiled", "2× compiled, 5× eager") if ON_GPU else ("4×", "3×")
+        beside = {"best stock": timed(with_our_algebra(literal(torch.channels_last)))}
+        targets = ("5× compiled", "4× compiled, 6 ms") if ON_GPU else ("4×", "3×")
         target = targets[training] + "; a third of the memory" * training
-        if request.config.getoption("--compile"):
+        if batch == 4:
+            target = "2× eager"
+        elif request.config.getoption("--compile"):
             torch.compiler.reset()
             compiled = partial(torch.compile, dynamic=False)
             stock["compiled, channels-last"] = timed(compiled(literal(torch.channels_last)))

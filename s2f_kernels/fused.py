@@ -16,7 +16,7 @@ from s2f_kernels.ops.fused_pass.op import fused_pass
 from s2f_kernels.ops.gate.reference import Gate
 from s2f_kernels.ops.srm.bank import FILTERS
 
-__all__ = ["Branch", "Gate", "Wiring", "fused_features", "needs_sums", "serves"]
+__all__ = ["Branch", "Gate", "Wiring", "family", "fused_features", "needs_sums", "serves"]
 
 
 class Branch(NamedTuple):

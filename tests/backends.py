@@ -1,6 +1,6 @@
 """The back ends that operator tests run on, as pytest parameters."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -20,17 +20,24 @@ ALL = [*KERNELS, *LOWER_LEVELS, "stock"]
 
 
 @contextmanager
-def using(backend):
+def _poisoned():
+    """torch fills fresh memory with NaN in its deterministic mode."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+@contextmanager
+def using(backend, poison=True):
     """Yields the device for tensors. Fresh memory holds NaN, so an unwritten output shows."""
-    new_empty = torch.Tensor.new_empty
-
-    def poisoned(self, *args, **kwargs):
-        out = new_empty(self, *args, **kwargs)
-        return out.fill_(torch.nan if out.is_floating_point() else 99)
-
-    with pytest.MonkeyPatch.context() as patch, without_tf32():
-        if backend not in ("cpu", "cuda"):  # the real ones are traced too, which sees the patch
-            patch.setattr(torch.Tensor, "new_empty", poisoned)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        without_tf32(),
+        _poisoned() if poison else nullcontext(),
+    ):
         if backend == "stock":
             patch.setattr(dispatch, "_family_of", lambda device: "stock")
         if backend in LOWER_LEVELS:

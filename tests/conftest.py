@@ -20,6 +20,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    """A card is rare, so a test must not first run there: it needs a twin for another back end."""
+    if item.get_closest_marker("gpu") and not any(
+        map(item.get_closest_marker, ("huge", "streams"))
+    ):
+        cases = [case for mark in item.iter_markers("parametrize") for case in mark.args[1]]
+        if not any(case in ("cpu", "emulated") for case in cases if isinstance(case, str)):
+            raise pytest.UsageError(f"{item.nodeid} would run on a GPU alone")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -42,5 +52,5 @@ def device(request):
     """For tests under `on`."""
     from tests.backends import using
 
-    with using(request.param) as name:
+    with using(request.param, poison=not request.node.get_closest_marker("huge")) as name:
         yield name

@@ -70,12 +70,16 @@ def _compare(
     comparisons.append(Comparison(name, math.inf, tolerance))  # stays, if the kernel raises
     result = kernel(*arguments)
 
+    changed: list[int] = []  # the places of the operands that the step writes to
+
     def outcome(operands: Any) -> list[Tensor]:
         with torch.no_grad():
-            return _tensors((reference(*operands), operands))  # some steps change their operands
+            returned, tensors = reference(*operands), _tensors(operands)
+        changed[:] = [place for place, tensor in enumerate(tensors) if tensor._version]
+        return [*_tensors(returned), *(tensors[place] for place in changed)]
 
-    ours = _tensors((result, arguments))
     expected = outcome(tree_map(_wide_copy, before))
+    ours = [*_tensors(result), *(_tensors(arguments)[place] for place in changed)]
     error = _worst_error(ours, expected)
     if any_input and error > tolerance:
         for seed in range(3):
@@ -92,7 +96,9 @@ def _tensors(tree: Any) -> list[Tensor]:
 def _wide_copy(leaf: Any) -> Any:
     if not isinstance(leaf, Tensor):
         return leaf
-    return leaf.detach().to(torch.float64 if leaf.is_floating_point() else leaf.dtype, copy=True)
+    with torch.inference_mode(False):  # or it would not count its changes
+        dtype = torch.float64 if leaf.is_floating_point() else leaf.dtype
+        return leaf.detach().to(dtype, copy=True)
 
 
 def _tolerance(name: str, arguments: tuple[Any, ...]) -> float:
@@ -104,13 +110,15 @@ def _tolerance(name: str, arguments: tuple[Any, ...]) -> float:
 
 
 def _rounded_differently(name: str, operands: Any, tolerance: float, seed: int) -> Any:
-    generator, spectral = torch.Generator().manual_seed(seed), "energy" in name
+    generator = torch.Generator(_tensors(operands)[0].device).manual_seed(seed)
+    spectral = "energy" in name
     size = 1e-6 if spectral else tolerance / 10  # the FFT is float32, whatever it loads
 
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor) or not leaf.is_floating_point():
             return tree_map(_wide_copy, leaf)
-        return leaf * (1 + size * torch.randn(leaf.shape, generator=generator)).to(leaf)
+        noise = torch.randn(leaf.shape, generator=generator, dtype=leaf.dtype, device=leaf.device)
+        return _wide_copy(leaf * (1 + size * noise))
 
     # Elsewhere, moving what is activated would flip ReLUs, which no kernel's rounding does.
     return tree_map(move, operands, is_leaf=lambda n: isinstance(n, Activated) and not spectral)
@@ -121,10 +129,18 @@ def _worst_error(results: list[Tensor], expected: list[Tensor]) -> float:
     for result, wanted in zip(results, expected, strict=True):
         if result.ndim > 2 and result.shape[-1] != wanted.shape[-1]:
             result = result.sum(-1, keepdim=True)  # the reference's sums have one part
+        if result.ndim == 3 and result.dtype == torch.float64:
+            result, wanted = _with_spread(result), _with_spread(wanted)
         both_lost = ~result.isfinite() & ~wanted.to(result.dtype).isfinite()
         rows = (_rows(t.masked_fill(both_lost, 0)) for t in (result, wanted))
         errors += map(relative_error, *rows)
     return max(errors)
+
+
+def _with_spread(moments: Tensor) -> Tensor:
+    """Σy may cancel entirely. What counts is its error beside the size of y."""
+    count, total, squares = moments.sum(2)
+    return torch.stack([count, total + (count * squares).sqrt(), squares])
 
 
 def _rows(table: Tensor) -> list[Tensor]:

@@ -190,10 +190,16 @@ def moments_along(axis: tl.constexpr, mean, squares, rows, valid):
     """
     count = tl.sum(valid.to(tl.float32), axis, keep_dims=True)
     centre = tl.sum(tl.where(valid, mean, 0), axis, keep_dims=True) / tl.maximum(count, 1)
-    spread = squares + (mean - centre) * rows * (mean - centre)
-    centred = tl.sum(tl.where(valid, spread, 0), axis, keep_dims=True).to(tl.float64)
+    spread = tl.where(valid, mean - centre, 0)
+    centred = tl.sum(spread * spread, axis, keep_dims=True) * rows
+    if squares is not None:
+        centred += tl.sum(tl.where(valid, squares, 0), axis, keep_dims=True)
     total = count.to(tl.float64) * rows * centre.to(tl.float64)
-    return count.to(tl.float64) * rows, total, centred + total * centre.to(tl.float64)
+    return (
+        count.to(tl.float64) * rows,
+        total,
+        centred.to(tl.float64) + total * centre.to(tl.float64),
+    )
 
 
 @triton.jit

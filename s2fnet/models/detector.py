@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from s2f_kernels import reference
 from s2f_kernels.checks import PIXELS, check_tensor
-from s2f_kernels.fused import Branch, Wiring, fused_features
+from s2f_kernels.fused import Branch, Wiring, family, fused_features
 from s2f_kernels.nn import Smash
 from s2fnet.data.in_memory import ImageLike, as_many, batches_of
 from s2fnet.models.config import ModelConfig
@@ -44,7 +44,7 @@ class Detector(nn.Module):
 
     def forward(self, views: Tensor) -> Tensor:
         features = self.features(views)
-        if self.training or not features.is_cpu or not self._head_may_run_by_rows():
+        if self.training or family(features.device) != "cpu" or not self._head_may_run_by_rows():
             return self.head(features)
         # A matrix product rounds a row differently in another batch, and a score must not.
         return torch.cat([self.head(row) for row in features.split(1)])

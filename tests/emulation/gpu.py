@@ -1,5 +1,6 @@
 """Sends CPU tensors through the GPU launchers: Triton's interpreter, and CUDA on the host."""
 
+import dataclasses
 import importlib
 import sys
 from contextlib import contextmanager
@@ -71,6 +72,25 @@ def _mend_loops(patch):
     patch.setattr(interpreter, "_patch_lang_tensor", prepare_with_index)
 
 
+def _speed_up(patch):
+    """Drops two chores that take five sixths of the interpreter's time.
+
+    It prepares overflow checks that only a debug build makes, and patches the language again for
+    every function that a kernel calls.
+    """
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    call = interpreter.InterpretedFunction.__call__
+
+    def call_directly(self, *args, **kwargs):
+        is_ours = self.fn.__module__.startswith("s2f_kernels")
+        return self.rewrite()(*args, **kwargs) if is_ours else call(self, *args, **kwargs)
+
+    patch.setattr(interpreter.InterpretedFunction, "__call__", call_directly)
+
+
 @contextmanager
 def emulated_gpu(hopper=False, **card):
     """Yields the stand-in for CuPy. `card` holds its settings."""
@@ -100,8 +120,10 @@ def emulated_gpu(hopper=False, **card):
         tiles = importlib.import_module("s2f_kernels.ops.tiles")
         processors = cupy.attributes["MultiProcessorCount"]
         patch.setattr(tiles, "_card", lambda index: tiles.Card(processors, hopper))
+        patch.setattr("s2f_kernels.ops.tuning._chosen", {})
         _mend_products(patch)
         _mend_loops(patch)
+        _speed_up(patch)
         launcher._kernel.cache_clear()
         launcher._limits.cache_clear()
         yield cupy

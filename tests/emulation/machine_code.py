@@ -14,6 +14,14 @@ class Loop(NamedTuple):
     first: int
     last: int
 
+    @property
+    def length(self):
+        return self.last - self.first + 1
+
+    @property
+    def span(self):
+        return slice(self.first, self.last + 1)
+
     def holds(self, other):
         return self != other and self.first <= other.first and other.last <= self.last
 
@@ -34,21 +42,30 @@ class MachineCode(NamedTuple):
     def uses_tensor_cores(self):
         return any(instruction.startswith(("HMMA", "HGMMA")) for instruction in self.instructions)
 
-    def main_loops(self, count):
-        """The longest `count` of the loops that hold none of the others chosen, in order."""
-        shortest = max(loop.last - loop.first for loop in self.loops) // 8
-        long = [loop for loop in self.loops if loop.last - loop.first > shortest]
-        inner = [loop for loop in long if not any(map(loop.holds, long))]
-        assert len(inner) == count, f"expected {count} main loops, found {inner}"
-        return inner
+    def main_loops(self):
+        """Those that hold at least a sixteenth of the longest one's instructions."""
+        shortest = max((loop.length for loop in self.loops), default=0) // 16
+        return [loop for loop in self.loops if loop.length > shortest]
 
     def executed(self, trips):
-        """The instructions of one warp whose main loops run that often. All else counts once."""
-        loops = self.main_loops(len(trips))
-        again = sum(
-            (n - 1) * (last - first + 1) for n, (first, last) in zip(trips, loops, strict=True)
-        )
-        return len(self.instructions) + again
+        """One warp's instructions, where `trips` says how often each loop runs when it is reached.
+
+        All other code counts once, both sides of a branch included.
+        """
+        counts = [1] * len(self.instructions)
+        for loop, times in trips.items():
+            counts[loop.span] = [count * times for count in counts[loop.span]]
+        return sum(counts)
+
+    def products_in(self, loop):
+        """The multiply-adds that one warp gives the tensor cores in one trip."""
+        total = 0
+        for instruction in self.instructions[loop.span]:
+            if found := re.match(r"HMMA\.168(\d+)", instruction):
+                total += 16 * 8 * int(found[1])
+            elif found := re.match(r"HGMMA\.64x(\d+)x(\d+)", instruction):
+                total += 16 * int(found[1]) * int(found[2])
+        return total
 
 
 @functools.cache
@@ -64,17 +81,19 @@ def read(cubin):
             )
         )
     needs = {key: int(n) for key, n in re.findall(r"(REG|STACK|SHARED|LOCAL):(\d+)", usage)}
-    instructions, labels, ends = [], {}, {}
+    instructions, labels, branches = [], {}, []
     for line in text.splitlines():
         if label := re.match(r"(\.L_\w+):", line):
             labels[label[1]] = len(instructions)
         elif found := re.match(r"\s+/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+ +)?([\w.]+)(.*)", line):
             target = re.search(r"\.L_\w+", found[2]) if found[1].startswith("BRA") else None
-            if target and labels.get(target[0]) == len(instructions):
-                break  # a branch to itself ends the code, and padding follows
             if target and target[0] in labels:
-                ends[labels[target[0]]] = len(instructions)
+                branches.append((labels[target[0]], len(instructions)))
             instructions.append(found[1])
+    # After the last exit come padding and rare paths, such as a diverged warp's, which jump back.
+    while instructions[-1] != "EXIT":
+        instructions.pop()
+    ends = {first: last for first, last in branches if last < len(instructions)}
     loops = sorted(Loop(*span) for span in ends.items())
     return MachineCode(
         needs["REG"], needs["STACK"] + needs["LOCAL"], needs["SHARED"], instructions, loops

@@ -1,4 +1,4 @@
-"""Every GPU kernel compiles for real cards, and the machine code is what the design intends."""
+"""Every GPU kernel compiles for real cards, and a call of the model keeps within its budgets."""
 
 import json
 import subprocess
@@ -6,22 +6,48 @@ import sys
 
 import pytest
 
+LAUNCHES = {"inference": 40, "training step": 160}
+BYTES_IN_BFLOAT16 = {"inference": 2.2e9, "training step": 8e9}
+INSTRUCTIONS = {
+    ("bfloat16", "stem, forward"): 30,
+    ("bfloat16", "stem, weight gradient"): 50,
+    ("float32 with TF32", "stem, forward"): 100,
+    ("float32", "stem, forward"): 100,
+}
+
+
+def assert_kernels_fit(kernels, shared_limit):
+    assert len({record["kernel"] for record in kernels}) == 24
+    for record in kernels:
+        assert record["local bytes"] == 0, record
+        assert record["shared bytes"] <= shared_limit, record
+        assert record["registers"] <= 65536, record
+        if record["kernel"].endswith(("conv.forward", "conv.backward", "grad_taps", "grad_input")):
+            assert record["tensor cores"], record
+        if record["case"].startswith("model") and record["kernel"].startswith("norm_relu"):
+            assert record["widest load"] == 16, record
+
+
+def assert_within_budgets(counts):
+    for figures in counts.values():
+        for work, most in LAUNCHES.items():
+            launches = figures[work]["launches"]
+            assert sum(launches.values()) <= most, launches
+            assert launches["norm_conv.forward"] >= 10, launches  # none fell to cuDNN
+        assert figures["training step"]["launches"]["norm_conv.backward"] >= 11
+    for work, most in BYTES_IN_BFLOAT16.items():
+        assert most / 2 < sum(counts["bfloat16"][work]["bytes"].values()) <= most
+    for (precision, kernel), most in INSTRUCTIONS.items():
+        assert most / 4 < counts[precision]["instructions"][kernel] <= most, (precision, kernel)
+
 
 @pytest.mark.parametrize("architecture", [80, 86, 89, 90])
-def test_compiles_within_the_cards_limits(architecture, pytestconfig):
+def test_kernels_fit_the_card_and_the_model_its_budgets(architecture, pytestconfig):
     pytest.importorskip("triton")
     pytest.importorskip("cuda.bindings.nvrtc")
-    command = [sys.executable, "-m", "tests.emulation.compile_gpu", str(architecture)]
-    output = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True)
-    records = [json.loads(line) for line in output.splitlines()]
-    assert len({record["kernel"] for record in records}) == 13
-    for record in records:
-        assert record["local_bytes"] == 0, record
-        assert record["static_shared"] + record["dynamic_shared"] <= record["shared_limit"], record
-        assert record["registers"] * record["threads"] <= 65536, record
-        operator = record["kernel"].split(".")[0]
-        assert record["tensor_cores"] == (operator == "srm_conv"), record
-        if record["case"] in ("float32", "bfloat16") and operator.startswith("norm"):
-            assert record["widest_load"] == 16, record
-        if record["case"] == "float32" and record["kernel"].endswith("forward_kernel"):
-            assert record["widest_store"] == (8 if operator == "srm" else 16), record
+    command = [sys.executable, "-m", "tests.gpu.dry_run", str(architecture)]
+    found = json.loads(subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True))
+    assert_kernels_fit(found["kernels"], found["shared limit"])
+    assert_within_budgets(found["counts"])
+    for shape, launches in found["launches elsewhere"].items():
+        assert all(n <= most for n, most in zip(launches, LAUNCHES.values(), strict=True)), shape

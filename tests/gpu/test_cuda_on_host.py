@@ -1,21 +1,28 @@
 """The CUDA kernels, through their real launcher, under AddressSanitizer and ThreadSanitizer."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 
 from s2f_kernels import spectral_energy
 from s2f_kernels.cases import CASES, Size, errors
+from s2f_kernels.ops.comparison import compared
+from s2f_kernels.ops.spectral_energy.op import activated_energy, activated_energy_backward
 from tests.emulation.fake_cupy import KernelFailureError
 from tests.emulation.gpu import STREAM, emulated_gpu
+from tests.operators.operands import activated
 
-CASE = next(case for case in CASES if case.name == "activated_energy")
 RTX_4090, H100 = 99 * 1024, 227 * 1024
 
 
-def worst_error(size, **card):
-    with emulated_gpu(processors=1, **card):
-        return max(errors(CASE, CASE.inputs(torch.float32, "cpu", size)))
+def worst_error(size, with_x=True, **card):
+    source, weights = activated(size), torch.rand(math.gcd(size.channels, 2), *size[2:])
+    with emulated_gpu(processors=1, **card), compared() as comparisons:
+        grad = torch.randn_like(activated_energy(source, weights))
+        activated_energy_backward(source, weights, grad, source.x / 99 if with_x else None, True)
+    return max(comparison.error for comparison in comparisons)
 
 
 @pytest.mark.parametrize(
@@ -32,9 +39,7 @@ def test_no_race(size):
 
 
 def test_no_race_when_only_the_mask_needs_a_gradient():
-    x, affine, mask = CASE.inputs(torch.float32, "cpu", Size(2, 2, 64, 64))
-    with emulated_gpu(processors=1, sanitizer="thread"):
-        assert max(errors(CASE, [x.detach(), affine.detach(), mask])) <= 1e-5
+    assert worst_error(Size(2, 2, 64, 64), with_x=False, sanitizer="thread") <= 1e-5
 
 
 def test_no_race_without_an_activation():

@@ -4,10 +4,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from s2f_kernels.cases import CASES, Size, errors, gradients, relative_error, tolerances
+from s2f_kernels.cases import CASES, Size, errors, gradients
+from s2f_kernels.ops.comparison import relative_error, tolerances
 from tests.backends import ALL, CUDA, KERNELS, LOWER_LEVELS, REAL, on
+from tests.operators.differences import assert_derivative
 
 pytestmark = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 HALVES = [torch.bfloat16, torch.float16]
@@ -64,7 +68,7 @@ def test_mixed_strides(case, device):
     st.integers(1, 5),
 )
 def test_any_size_and_thread_count(case, device, size, threads):
-    if case.name in ("srm", "srm_conv", "stem"):
+    if case.name in ("srm", "srm_conv"):
         size = size._replace(channels=size.channels % 4 + 1)
     if "energy" in case.name and size.width % 2:
         size = size._replace(height=64, width=64)
@@ -82,17 +86,13 @@ def test_thin_images(case, device, size):
     assert_matches(case, case.inputs(torch.float32, device, size))
 
 
-@on([CUDA])
+@on(REAL)
 @pytest.mark.parametrize("size", [Size(3, 35, 37, 131), Size(2, 32, 256, 256)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_many_tiles(case, device, size, dtype):
-    if case.name in ("srm", "srm_conv", "stem"):
+    if case.name in ("srm", "srm_conv"):
         size = size._replace(channels=3)
-    inputs = case.inputs(dtype, device, size)
-    # Among millions of values, some lie on a ReLU's kink: keep them off it.
-    if "norm" in case.name or "activated" in case.name:
-        inputs = [((x.detach() * 8).round() / 8).requires_grad_() for x in inputs]
-    assert_matches(case, inputs)
+    assert_matches(case, case.inputs(dtype, device, size))
 
 
 @on([*KERNELS, "stock"])
@@ -125,21 +125,52 @@ def test_each_input_alone_gets_its_gradient(case, device):
 def test_repeats_bit_for_bit(case, device, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     inputs = case.inputs(torch.float32, device, case.size._replace(batch=7))
-    torch.use_deterministic_algorithms(True)  # this also fills fresh memory with NaN
-    try:
-        runs = [(*(out := case.run(*inputs)), *gradients(out, inputs)) for _ in range(4)]
-    finally:
-        torch.use_deterministic_algorithms(False)
+    torch.use_deterministic_algorithms(True)  # `device` restores it
+    runs = [(*(out := case.run(*inputs)), *gradients(out, inputs)) for _ in range(4)]
     assert all(torch.equal(a, b) for run in runs[1:] for a, b in zip(runs[0], run, strict=True))
 
 
 @on(REAL)
-def test_gradcheck(case, device):
+def test_gradcheck_in_float64_which_takes_stock_pytorch(case, device):
     inputs = case.inputs(torch.float64, device, Size(2, 2, 6, 7))
     if case.name == "texture_diversity":
         assert not case.run(*inputs)[0].requires_grad
         return
     assert torch.autograd.gradcheck(case.run, inputs, fast_mode=True, nondet_tol=1e-12)
+
+
+@on(KERNELS)
+def test_backward_is_the_derivative_of_the_kernels_own_forward(case, device):
+    inputs = case.inputs(torch.float32, device)
+    if case.name != "texture_diversity":
+        # A small step keeps the patches' ranks. srm and srm_conv are linear in each input.
+        assert_derivative(lambda: case.run(*inputs), inputs, 1e-3 if case.name == "smash" else 2e-2)
+
+
+@on(REAL)
+@pytest.mark.parametrize("way", ["torch.func", "dual tensors"])
+def test_tangents_are_right(case, device, way):
+    inputs = tuple(x.detach() for x in case.inputs(torch.float32, device))
+    tangents = tuple(torch.randn_like(x) for x in inputs)
+    (expected,) = torch.func.jvp(case.run_reference, inputs, tangents)[1]
+    if way == "torch.func":
+        (tangent,) = torch.func.jvp(case.run, inputs, tangents)[1]
+    else:
+        with forward_ad.dual_level():
+            (result,) = case.run(*map(forward_ad.make_dual, inputs, tangents))
+            tangent = forward_ad.unpack_dual(result).tangent
+    if case.name == "texture_diversity":
+        assert tangent is None or not tangent.any()
+    else:
+        assert relative_error(tangent, expected) <= 1e-4
+
+
+@on(REAL)
+def test_a_graph_that_holds_our_operator_refuses_tangents(case, device):
+    inputs = tuple(x.detach() for x in case.inputs(torch.float32, device))
+    graph = make_fx(lambda *x: case.run(*x))(*inputs)
+    with pytest.raises(RuntimeError, match="no forward-mode derivative: use s2f_kernels"):
+        torch.func.jvp(graph, inputs, inputs)
 
 
 @on(REAL)
@@ -206,8 +237,7 @@ def test_autocast(case, device, dtype):
     with torch.autocast(device, dtype):
         results = case.run(*inputs)
         grads = gradients(results, inputs)
-    is_conv = "srm" in case.name or case.name == "stem" or "conv" in case.name
-    assert results[0].dtype == (dtype if is_conv else torch.float32)
+    assert results[0].dtype == (dtype if "srm" in case.name else torch.float32)
     assert all(relative_error(*pair) <= 1e-2 for pair in zip(results, expected, strict=True))
     assert all(grad.dtype == torch.float32 and grad.isfinite().all() for grad in grads)
 
@@ -223,7 +253,7 @@ def test_inference_mode(case, device):
 @on(REAL)
 def test_more_than_65535_planes(case, device):
     side = 64 if "energy" in case.name else 2
-    channels = 32 if "norm" in case.name else 2
+    channels = 2
     few = case.inputs(torch.bfloat16, device, Size(1, channels, side, side))
     batch = 66_000 // channels
     per_image = [x.shape[0] == 1 for x in few]
@@ -249,6 +279,7 @@ def test_offsets_beyond_32_bits(case, device):
 
 
 @on([CUDA])
+@pytest.mark.streams
 def test_side_stream_and_graph_capture(case, device):
     def step():
         outputs = case.run(*inputs)

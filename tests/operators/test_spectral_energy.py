@@ -1,4 +1,6 @@
 import importlib.util
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,11 +16,10 @@ CASE = next(case for case in CASES if case.name == "spectral_energy")
 
 @on([*REAL, *LOWER_LEVELS])
 @pytest.mark.parametrize("size", op.SIZES)
-@pytest.mark.parametrize("case", [c for c in CASES if "energy" in c.name], ids=lambda c: c.name)
-def test_every_fused_size(device, size, case):
-    inputs = case.inputs(torch.float32, device, Size(1, 3, size, size))
+def test_every_fused_size(device, size):
+    inputs = CASE.inputs(torch.float32, device, Size(1, 3, size, size))
     assert op.uses_kernel(inputs[0])
-    forward, backward = errors(case, inputs)
+    forward, backward = errors(CASE, inputs)
     assert forward <= 1e-5
     assert backward <= 1e-4
 
@@ -64,9 +65,12 @@ def test_saves_no_spectrum(device):
     assert list(saved.values()) == [mask.nbytes]
 
 
-def test_a_gpu_without_cupy_warns_once_with_the_command(monkeypatch):
+@pytest.mark.parametrize("installed", [None, "13"])
+def test_a_gpu_without_a_recent_cupy_warns_once_with_the_command(monkeypatch, installed):
     monkeypatch.setattr(dispatch, "_family_of", lambda device: "gpu")
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: installed)
+    without_from_external = SimpleNamespace(cuda=SimpleNamespace(Stream=object))
+    monkeypatch.setitem(sys.modules, "cupy", without_from_external)
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     op._find_cupy.cache_clear()
     try:
@@ -105,10 +109,9 @@ def test_gains():
 
 @on(["cpu", *LOWER_LEVELS])
 @pytest.mark.parametrize("channels", [6, 8, 12, 32])
-@pytest.mark.parametrize("case", [c for c in CASES if "energy" in c.name], ids=lambda c: c.name)
-def test_channels_last_planes_are_read_in_bundles(device, channels, case):
-    x, *rest = case.inputs(torch.float32, device, Size(2, channels, 64, 64))
+def test_channels_last_planes_are_read_in_bundles(device, channels):
+    x, *rest = CASE.inputs(torch.float32, device, Size(2, channels, 64, 64))
     x = x.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
-    forward, backward = errors(case, [x, *rest])
+    forward, backward = errors(CASE, [x, *rest])
     assert forward <= 1e-5
     assert backward <= 1e-4

@@ -1,17 +1,16 @@
-"""Launches triton_kernels.py, or hands wide layers to cudnn.py."""
+"""Launches triton_kernels.py, or hands a layer that does not fit them to cudnn.py."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from s2f_kernels.ops.norm_conv import cudnn
+from s2f_kernels.ops.norm_conv import cudnn, tunings
 from s2f_kernels.ops.norm_conv.triton_kernels import backward_kernel, forward_kernel
 from s2f_kernels.ops.norm_relu.triton import average
 from s2f_kernels.ops.operands import Activated, OutputGradient, empty_channels_last
 from s2f_kernels.ops.tiles import (
-    NO_SPILLS,
     affine_step,
     blocks,
     bounds_of,
@@ -21,110 +20,107 @@ from s2f_kernels.ops.tiles import (
     padded,
     precision_of,
 )
+from s2f_kernels.ops.tuning import Launch, Tuning, alignments, first_fitting
 
-WIDEST = 64  # beyond it, a layer's weights and their gradients do not fit a processor
+WIDEST = 64  # beyond it, a layer's weights and their gradients cannot fit a processor
+_SMALLEST_TILE = 16  # of tensor cores
 _SET_UP_ROWS = 6  # what a program's two extra rows, its weights and its sums cost, in rows
 _TALLEST_BAND = 256  # float32 sums stay short
 
-
-class Tuning(NamedTuple):
-    run: int  # pixels
-    block: int  # channels that a program writes
-    warps: int
-    stages: int  # rows in flight
-
-
-def _forward_tuning(
-    precision: str, depth: int, sources: int, regular: bool, hopper: bool
-) -> Tuning:
-    return Tuning(64, 32, 4, 3)
-
-
-def _backward_tunings(precision: str, depth: int, regular: bool, hopper: bool) -> list[Tuning]:
-    return [Tuning(64, 32, 8, 2)]
+Gradients = list[tuple[Tensor | None, Tensor | None]]
 
 
 @functools.lru_cache(maxsize=1024)
-def _band_rows(columns: int, height: int, resident: int) -> int:
-    """The even band height at which the last wave of `resident` programs ends soonest."""
+def _grid(
+    shape: torch.Size, channels: int, tuning: Tuning, processors: int
+) -> tuple[int, int, int]:
+    """Programs, rows in a band, and parts of an image. The last wave of programs ends soonest."""
+    batch, _, height, width = shape
+    runs, per_part = blocks(width, tuning.run), batch * blocks(channels, tuning.block)
+    resident = processors * 8 // tuning.warps  # registers allow eight warps each
 
     def duration(rows: int) -> int:
-        return blocks(columns * blocks(height, rows), resident) * (rows + _SET_UP_ROWS)
+        return blocks(per_part * runs * blocks(height, rows), resident) * (rows + _SET_UP_ROWS)
 
-    return min(range(2, min(height + 1, _TALLEST_BAND) + 1, 2), key=duration)
-
-
-def _grid(x: Tensor, channels: int, tuning: Tuning) -> tuple[int, int, int]:
-    """Programs, rows in a band, and parts of an image."""
-    batch, _, height, width = x.shape
-    runs, per_run = blocks(width, tuning.run), batch * blocks(channels, tuning.block)
-    resident = card(x).processors * 8 // tuning.warps  # registers allow eight warps each
-    rows = _band_rows(runs * per_run, height, resident)
+    rows = min(range(2, min(height + 1, _TALLEST_BAND) + 1, 2), key=duration)  # even, for the pool
     parts = runs * blocks(height, rows)
-    return per_run * parts, rows, parts
-
-
-def _options(tuning: Tuning) -> dict[str, int]:
-    return {"num_warps": tuning.warps, "num_stages": tuning.stages, **NO_SPILLS}
-
-
-def _layer(source: Activated, weight: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
-    x = source.x
-    shape = x.shape[1], weight.shape[0], x.stride()[1::2], weight.stride()
-    return *shape, bounds_of(source), precision_of(dtype)
+    return per_part * parts, rows, parts
 
 
 def _dense(sources: list[Activated]) -> list[Activated]:
-    """All planar or all channels-last, as the fused pass makes them."""
-    layout = torch.contiguous_format if sources[0].x.is_contiguous() else torch.channels_last
-    return [Activated(source.x.contiguous(memory_format=layout), *source[1:]) for source in sources]
+    """All planar or all channels-last. Only a caller's own input can be anything else."""
+    x = sources[0].x
+    if sources[0].affine is not None or x.is_contiguous():
+        return sources
+    return [Activated(x.contiguous(memory_format=torch.channels_last))]
 
 
-def _is_wide(sources: list[Activated], weight: Tensor) -> bool:
-    return max(sources[0].x.shape[1], weight.shape[0]) > WIDEST
+def _layer(source: Activated, weight: Tensor, dtype: torch.dtype) -> tuple[Any, ...] | None:
+    """The kernels' constants, unless the layer is too large for them."""
+    x = source.x
+    (_, channels, _, width), steps, outputs = x.shape, x.stride()[1::2], weight.shape[0]
+    if max(channels, outputs) > WIDEST or WIDEST * max(steps[0], width + 256) >= 2**31:
+        return None
+    return channels, outputs, steps, weight.stride(), bounds_of(source), precision_of(dtype)
 
 
 def _convolve(
     sources: list[Activated], weight: Tensor, out: Tensor, with_moments: bool, after: Activated
-) -> Tensor | None:
+) -> tuple[bool, Tensor | None]:
+    """Whether the layer fits, and then its moments."""
     sources = _dense(sources)
     x, layer = sources[0].x, _layer(sources[0], weight, out.dtype)
-    depth = padded(layer[0], 16)
-    regular = layer[2][0] == 1 and layer[0] % 8 == 0
-    tuning = _forward_tuning(layer[5], depth, len(sources), regular, card(x).hopper)
-    programs, rows, parts = _grid(x, layer[1], tuning)
-    batch, _, height, width = x.shape
-    moments = empty_moments(out, batch * parts) if with_moments else None
-    xs, affines, *_ = zip(*sources, strict=True)
-    launch(
-        forward_kernel, programs, x, xs, *x.stride()[::2], affines, tuple(map(affine_step, sources)),
-        weight, out, moments, after.affine, height, width, rows, batch * parts,
-        layer, (*tuning[:2], depth), bounds_of(after), **_options(tuning),
-    )  # fmt: skip
-    return moments
+    if layer is None:
+        return False, None
+    shape, depth, (processors, hopper) = x.shape, padded(layer[0], _SMALLEST_TILE), card(x)
+    batch, channels, height, width = shape
+
+    def run(tuning: Tuning, launch: Launch) -> Tensor | None:
+        programs, rows, parts = _grid(shape, layer[1], tuning, processors)
+        moments = empty_moments(out, batch * parts) if with_moments else None
+        earlier, together = None, 1 if tuning.apart else len(sources)
+        for start in range(0, len(sources), together):
+            own, results = sources[start : start + together], (out, moments, after.affine)
+            if start + together < len(sources):
+                results = empty_channels_last(out, batch, layer[1], height, width), None, None
+            xs, affines, _, _ = zip(*own, strict=True)
+            launch(
+                forward_kernel, programs, x, xs, *x.stride()[::2], affines,
+                tuple(map(affine_step, own)), weight, start * channels, earlier, *results,
+                height, width, rows, batch * parts, layer, (*tuning[:2], depth), bounds_of(after),
+                **tuning.options(),
+            )  # fmt: skip
+            earlier = results[0]
+        return moments
+
+    kind = layer, len(sources), with_moments, bounds_of(after), out.dtype, weight.dtype
+    outputs = padded(layer[1], _SMALLEST_TILE)
+    tuning = first_fitting(
+        (forward_kernel, x.get_device(), alignments(x), kind),
+        lambda: tunings.forward(layer[5], hopper, depth, outputs, len(sources)),
+        run,
+    )
+    return (False, None) if tuning is None else (True, run(tuning, launch))
 
 
 def forward(
     sources: list[Activated], weight: Tensor, dtype: torch.dtype, with_moments: bool
 ) -> tuple[Tensor, Tensor | None]:
-    if _is_wide(sources, weight):
-        return cudnn.forward(sources, weight, dtype, with_moments)
     batch, _, height, width = sources[0].x.shape
     y = empty_channels_last(weight, batch, weight.shape[0], height, width, dtype=dtype)
-    return y, _convolve(sources, weight, y, with_moments, Activated(y))
+    fits, moments = _convolve(sources, weight, y, with_moments, Activated(y))
+    return (y, moments) if fits else cudnn.forward(sources, weight, dtype, with_moments)
 
 
 def forward_pooled(
     sources: list[Activated], weight: Tensor, after: tuple[Tensor, float, float], out: Tensor
 ) -> None:
     """The conv pools down the columns, which halves what it writes. norm_relu pools across."""
-    if _is_wide(sources, weight):
-        y, _ = cudnn.forward(sources, weight, out.dtype, False)
-        average(Activated(y, *after), (3, 3), out)
-    else:
-        half = empty_channels_last(out, *out.shape[:3], sources[0].x.shape[3])
-        _convolve(sources, weight, half, False, Activated(half, *after))
+    half = empty_channels_last(out, *out.shape[:3], sources[0].x.shape[3])
+    if _convolve(sources, weight, half, False, Activated(half, *after))[0]:
         average(Activated(half), (1, 3), out)
+    else:
+        average(Activated(forward(sources, weight, out.dtype, False)[0], *after), (3, 3), out)
 
 
 def backward(
@@ -133,34 +129,47 @@ def backward(
     gradient: OutputGradient,
     needs_sources: bool,
     grad_weight: Tensor | None,
-) -> list[tuple[Tensor | None, Tensor | None]]:
-    if _is_wide(sources, weight):
-        return cudnn.backward(sources, weight, gradient, needs_sources, grad_weight)
-    sources, grad = _dense(sources), gradient.grad.contiguous(memory_format=torch.channels_last)
+) -> Gradients:
+    sources, (grad, y, terms) = _dense(sources), gradient
     first, layer = sources[0].x, _layer(sources[0], weight, grad.dtype)
-    (batch, channels, height, width), depth = first.shape, padded(layer[1], 16)
-    regular = layer[0] % 8 == 0 and layer[1] % 8 == 0 and width % 16 == 0
-    tunings = _backward_tunings(layer[5], depth, regular, card(first).hopper)
-    inputs, results = channels * len(sources), [(None, None)] * len(sources)
-    for index, tuning in enumerate(tunings):
-        for_sources = needs_sources and index == 0
-        for_weight = grad_weight is not None and index == len(tunings) - 1
-        programs, rows, parts = _grid(first, channels, tuning)
-        shape = batch * parts, 3, 3, layer[1], inputs
-        weight_parts = first.new_empty(shape, dtype=torch.float32) if for_weight else None
-        for i, source in enumerate(sources if for_sources or for_weight else ()):
-            x, grad_x, sums = source.x, None, None
-            if for_sources:
-                grad_x = torch.empty_like(x)
-                if source.affine is not None:
-                    sums = source.affine.new_empty((batch, 2, channels, parts))
-                results[i] = grad_x, sums
-            launch(
-                backward_kernel, programs, x, x, *x.stride()[::2], source.affine,
-                affine_step(source), weight, i * channels, grad, *gradient[1:], grad_x, sums,
-                weight_parts, height, width, rows, layer, (*tuning[:2], depth), inputs,
-                **_options(tuning),
-            )  # fmt: skip
-        if weight_parts is not None and grad_weight is not None:
-            torch.sum(weight_parts, 0, out=grad_weight.permute(2, 3, 0, 1))
+    if layer is None:
+        return cudnn.backward(sources, weight, gradient, needs_sources, grad_weight)
+    shape, depth, (processors, hopper) = first.shape, padded(layer[1], _SMALLEST_TILE), card(first)
+    batch, channels, height, width = shape
+    inputs = channels * len(sources)
+
+    def run(tuning: Tuning, launch: Launch) -> tuple[Gradients, Tensor | None]:
+        programs, rows, parts = _grid(shape, channels, tuning, processors)
+        results, weight_parts = [], None
+        if grad_weight is not None:
+            weight_parts = grad_weight.new_empty((batch * parts, 3, 3, layer[1], inputs))
+        for index, source in enumerate(sources):
+            x, affine = source[:2]
+            grad_x = torch.empty_like(x) if needs_sources else None
+            sums = None
+            if needs_sources and affine is not None:
+                sums = affine.new_empty((batch, 2, channels, parts))
+            results.append((grad_x, sums))
+            launches = [(grad_x, sums, weight_parts)]
+            if tuning.apart and grad_x is not None and weight_parts is not None:
+                launches = [(grad_x, sums, None), (None, None, weight_parts)]
+            for outputs in launches:
+                launch(
+                    backward_kernel, programs, x, x, *x.stride()[::2], affine, affine_step(source),
+                    weight, index * channels, grad, y, terms, *outputs, height, width, rows,
+                    layer, (*tuning[:2], depth), inputs, **tuning.options(),
+                )  # fmt: skip
+        return results, weight_parts
+
+    kind = layer, inputs, y is None, needs_sources, grad_weight is None, grad.dtype, weight.dtype
+    tuning = first_fitting(
+        (backward_kernel, first.get_device(), alignments(first), kind),
+        lambda: tunings.backward(layer[5], hopper, depth, padded(channels, _SMALLEST_TILE)),
+        run,
+    )
+    if tuning is None:
+        return cudnn.backward(sources, weight, gradient, needs_sources, grad_weight)
+    results, weight_parts = run(tuning, launch)
+    if grad_weight is not None and weight_parts is not None:
+        torch.sum(weight_parts, 0, out=grad_weight.permute(2, 3, 0, 1))
     return results

@@ -8,7 +8,8 @@ The backward kernel walks the same way over the output's gradient, which feeds t
 and the weight's at once. So each tensor passes through memory once in either direction.
 
 Channel counts, and the steps between channels and between pixels, are constants of the compiled
-kernel: addresses then need no registers.
+kernel: addresses then need no registers. LAYER is (a source's channels, outputs, those steps, the
+weight's strides, the activation's bounds, the precision). TUNING is (run, block, summed channels).
 """
 
 import triton
@@ -46,7 +47,8 @@ def _own_band(height, width, band_rows, CHANNELS: tl.constexpr, BLOCK: tl.conste
 
 @triton.jit
 def _offsets(c, x, STEPS: tl.constexpr):
-    return c.to(tl.int64) * STEPS[0] + x.to(tl.int64) * STEPS[1]
+    """Within a row. The launcher has checked that they fit 32 bits."""
+    return c * STEPS[0] + x * STEPS[1]
 
 
 @triton.jit
@@ -55,13 +57,16 @@ def _taps(weight, o, c, dy, dx, mask, STRIDES: tl.constexpr):
     return tl.load(weight + offsets, mask, other=0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["height", "band_rows", "all_parts"])
+@triton.jit(do_not_specialize=["first_channel", "height", "band_rows", "all_parts"])
 def forward_kernel(
-    sources, image_step, row_step, affines, affine_steps, weight, out, moments, after,
-    height, width, band_rows, all_parts, LAYER: tl.constexpr, TUNING: tl.constexpr,
-    AFTER_BOUNDS: tl.constexpr,
+    sources, image_step, row_step, affines, affine_steps, weight, first_channel, earlier, out,
+    moments, after, height, width, band_rows, all_parts, LAYER: tl.constexpr,
+    TUNING: tl.constexpr, AFTER_BOUNDS: tl.constexpr,
 ):  # fmt: skip
-    """With `after`, the result is activated and averaged over three rows, at a stride of two."""
+    """The result adds to `earlier`, if another launch has done the channels before `first_channel`.
+
+    With `after`, it is activated and averaged over three rows, at a stride of two.
+    """
     C: tl.constexpr = LAYER[0]
     OUTPUTS: tl.constexpr = LAYER[1]
     STEPS: tl.constexpr = LAYER[2]
@@ -77,7 +82,8 @@ def forward_kernel(
     for s in tl.static_range(len(sources)):
         terms += (load_affine(affines[s], affine_steps[s], b, c[None, :], C),)
         for t in tl.static_range(9):
-            tap = _taps(weight, o, s * C + c[:, None], t // 3, t % 3, is_tap, LAYER[3])
+            own = first_channel + s * C + c[:, None]
+            tap = _taps(weight, o, own, t // 3, t % 3, is_tap, LAYER[3])
             taps += (factor(tap, dtype, PRECISION),)
     offsets, out_offsets = _offsets(c[None, :], x, STEPS), _offsets(o, x, (1, OUTPUTS))
     out_row = tl.cast(width, tl.int64) * OUTPUTS
@@ -101,8 +107,13 @@ def forward_kernel(
                 above = product(pixels, taps[9 * s + 6 + dx], above, PRECISION)
                 level = product(pixels, taps[9 * s + 3 + dx], level, PRECISION)
                 below = product(pixels, taps[9 * s + dx], below, PRECISION)
+        finished = (b * height + y - 1) * out_row + out_offsets
+        if earlier is not None:
+            above += tl.load(earlier + finished, mask & (y > 0) & (y <= height), other=0).to(
+                tl.float32
+            )
         if after is None:
-            tl.store(out + (b * height + y - 1) * out_row + out_offsets, above, mask & (y > top))
+            tl.store(out + finished, above, mask & (y > top))
             mean, squares = add_to_moments(mean, squares, above, y - top)
         else:
             value = activate(above, after_scale, after_shift, AFTER_BOUNDS) * (1 / 3)
@@ -140,9 +151,14 @@ def backward_kernel(
     is_tap = (slot_dx < 3) & (slot_o < OUTPUTS) & (c < C)
     taps, by_tap = (), ()
     for dy in tl.static_range(3):
-        tap = _taps(weight, slot_o, first_channel + c, dy, slot_dx, is_tap, LAYER[3])
-        taps += (factor(tap, dtype, PRECISION),)
         by_tap += (tl.zeros((4 * DEPTH, BLOCK), tl.float32),)
+        for dx in tl.static_range(1 if weight_parts is not None else 3):
+            if weight_parts is not None:
+                tap = _taps(weight, slot_o, first_channel + c, dy, slot_dx, is_tap, LAYER[3])
+            else:  # then the offsets need not lie side by side
+                exists = (tl.trans(o) < OUTPUTS) & (c < C)
+                tap = _taps(weight, tl.trans(o), first_channel + c, dy, dx, exists, LAYER[3])
+            taps += (factor(tap, dtype, PRECISION),)
     offsets, out_offsets = _offsets(c, x, LAYER[2]), _offsets(o, x, (1, OUTPUTS))
     out_row = tl.cast(width, tl.int64) * OUTPUTS
     mask = (x < width) & (c < C)
@@ -168,9 +184,13 @@ def backward_kernel(
                 added += (product(tl.trans(grads), pixels, by_tap[dy], PRECISION),)
             by_tap = added
         if grad_x is not None:
-            finished = product(grads, taps[0], above, PRECISION)
-            above = product(grads, taps[1], level, PRECISION)
-            level = product(grads, taps[2], zeros, PRECISION)
+            if weight_parts is not None:
+                shifted = (grads,)
+            finished, above, level = above, level, zeros
+            for i in tl.static_range(len(shifted)):
+                finished = product(shifted[i], taps[i], finished, PRECISION)
+                above = product(shifted[i], taps[len(shifted) + i], above, PRECISION)
+                level = product(shifted[i], taps[2 * len(shifted) + i], level, PRECISION)
             owned = mask & (y - 1 >= top) & (y - 1 < end)
             raw = tl.load(source + row, owned, other=0).to(tl.float32)
             passed = unless_clamped(tl.where(owned, finished, 0), raw, scale, shift, BOUNDS)

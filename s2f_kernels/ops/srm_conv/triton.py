@@ -21,12 +21,17 @@ from s2f_kernels.ops.tiles import (
     launch,
     precision_of,
 )
+from s2f_kernels.ops.tuning import Launch, Tuning, alignments, first_fitting
 
-_PACKED_PIXELS = 1024  # per program
+_PACKED_TILE = 32, 32  # rows and columns of a program
 _BORDER_SLOTS = 8
 # With a share for every eighth processor, these fill each processor with inner programs.
 _FORWARD_SLOTS, _GRADIENT_SLOTS = _BORDER_SLOTS + 32, _BORDER_SLOTS + 16
 _MOST_TILES = 128  # in one float32 sum on the tensor cores, which round towards zero
+
+# Fastest first. The first are for uint8 pixels: forward in long rows, and backward in bfloat16.
+_FORWARD = [Tuning(128, 32, 4, 3), Tuning(64, 32, 4, 3), Tuning(64, 32, 4, 2), Tuning(32, 32, 4, 1)]
+_GRADIENT = [Tuning(64, 256, 8, 2), Tuning(32, 256, 8, 2), Tuning(16, 256, 8, 1)]
 
 
 class _Arithmetic(NamedTuple):
@@ -74,15 +79,16 @@ def _prepare(
     (batch, channels, height, width), span = x.shape, arithmetic.span
     groups, pitch = blocks(channels, 4), blocks(width + 8, 16) * 16
     packed = x.new_empty((batch, groups, height + 7, pitch, 4), dtype=arithmetic.packed)
+    tiles = blocks(height + 7, _PACKED_TILE[0]) * blocks(pitch, _PACKED_TILE[1])
     folds, bank, taps = 0, None, None
     if weight is not None:
         matrices = 9 * groups * blocks(form[1], 32)
-        folds, bank = matrices * 4 * span, _bank(x)
+        folds, bank = 9 * groups * blocks(form[1], 8) * span, _bank(x)
         taps = x.new_empty((matrices, arithmetic.parts, 256, 32 * span), dtype=arithmetic.factors)
     launch(
-        prepare_kernel, folds + batch * groups * blocks((height + 7) * pitch, _PACKED_PIXELS), x,
+        prepare_kernel, folds + batch * groups * tiles, x,
         x, x.stride(), packed, weight, bank, taps, height, width, pitch, folds, form,
-        *arithmetic[3:], _PACKED_PIXELS, num_stages=1, **NO_SPILLS,
+        *arithmetic[3:], _PACKED_TILE, num_stages=1, **NO_SPILLS,
     )  # fmt: skip
     return packed, taps
 
@@ -93,13 +99,9 @@ def _shares(x: Tensor, span: int, run: int, slots: int) -> int:
     return max(min(card(x).processors // 8, per_slot), blocks(per_slot, _MOST_TILES), 1)
 
 
-def _forward_tuning(arithmetic: _Arithmetic, x: Tensor) -> tuple[int, int, dict[str, int]]:
-    """Windows in a tile, their entries in a step, and the compiler's options."""
-    return 128, 32, {"num_warps": 4, "num_stages": 3}
-
-
-def _gradient_tuning(arithmetic: _Arithmetic, x: Tensor) -> tuple[int, dict[str, int]]:
-    return 64, {"num_warps": 8, "num_stages": 2}
+def _first_fitting(key: tuple[Any, ...], tunings: list[Tuning], run: Any) -> Tuning:
+    """If none does, the last one runs with its spills."""
+    return first_fitting(key, lambda: tunings, run) or tunings[-1]
 
 
 def forward(
@@ -114,33 +116,53 @@ def forward(
     arithmetic = _arithmetic(x, mean, y.dtype)
     form = _form(x, mean, std, weight, arithmetic.span)
     packed, taps = _prepare(x, form, arithmetic, weight)
-    run, depth, options = _forward_tuning(arithmetic, x)
     batch, outputs, height, width = y.shape
-    shares = _shares(x, arithmetic.span, run, _FORWARD_SLOTS)
-    moments = empty_moments(y, _FORWARD_SLOTS * shares) if with_moments else None
-    launch(
-        forward_kernel, _FORWARD_SLOTS * shares * blocks(outputs, 32), x, packed, taps, bias,
-        y, y.stride(), moments, batch, height, width, packed.shape[3], shares, form,
-        *arithmetic[3:], _FORWARD_SLOTS, run, depth, **options, **NO_SPILLS,
-    )  # fmt: skip
-    return moments
+
+    def run(tuning: Tuning, launch: Launch) -> Tensor | None:
+        shares = _shares(x, arithmetic.span, tuning.run, _FORWARD_SLOTS)
+        moments = empty_moments(y, _FORWARD_SLOTS * shares) if with_moments else None
+        launch(
+            forward_kernel, _FORWARD_SLOTS * shares * blocks(outputs, 32), x, packed, taps, bias,
+            y, y.stride(), moments, batch, height, width, packed.shape[3], shares, form,
+            *arithmetic[3:], _FORWARD_SLOTS, *tuning[:2], **tuning.options(),
+        )  # fmt: skip
+        return moments
+
+    wide = width > _FORWARD[1].run * arithmetic.span + 2 * arithmetic.span and arithmetic.span == 2
+    kind = form, arithmetic, y.dtype, bias is None, with_moments, wide, alignments(y)
+    key = forward_kernel, x.get_device(), kind
+    return run(_first_fitting(key, _FORWARD if wide else _FORWARD[1:], run), launch)
 
 
 def grad_weight(
     x: Tensor, mean: Sequence[float], std: Sequence[float], gradient: OutputGradient, out: Tensor
 ) -> None:
-    arithmetic = _arithmetic(x, mean, gradient.grad.dtype)
+    grad = gradient.grad
+    arithmetic = _arithmetic(x, mean, grad.dtype)
     form = _form(x, mean, std, out, arithmetic.span)
     packed, _ = _prepare(x, form, arithmetic, None)
-    run, options = _gradient_tuning(arithmetic, x)
-    batch, outputs, height, width = gradient.grad.shape
-    shares = _shares(x, arithmetic.span, run, _GRADIENT_SLOTS)
+    batch, outputs, height, width = grad.shape
     matrices = packed.shape[1] * blocks(outputs, 32)
-    by_share = out.new_empty((shares, _GRADIENT_SLOTS, matrices, 256, 32 * arithmetic.span))
-    launch(
-        grad_taps_kernel, shares * _GRADIENT_SLOTS * matrices, x, packed,
-        *gradient_arguments(gradient), by_share, batch, height, width, packed.shape[3], shares,
-        form, *arithmetic[3:], _GRADIENT_SLOTS, run, **options, **NO_SPILLS,
-    )  # fmt: skip
+
+    def run(tuning: Tuning, launch: Launch) -> Tensor:
+        shares = _shares(x, arithmetic.span, tuning.run, _GRADIENT_SLOTS)
+        by_share = out.new_empty((shares, _GRADIENT_SLOTS, matrices, 256, 32 * arithmetic.span))
+        launch(
+            grad_taps_kernel, shares * _GRADIENT_SLOTS * matrices, x, packed,
+            *gradient_arguments(gradient), by_share, batch, height, width, packed.shape[3], shares,
+            form, *arithmetic[3:], _GRADIENT_SLOTS, tuning.run, **tuning.options(),
+        )  # fmt: skip
+        return by_share
+
+    kind = form, arithmetic, grad.dtype, gradient.y is None, alignments(grad)
+    tunings = _GRADIENT if (arithmetic.span, arithmetic.parts) == (2, 1) else _GRADIENT[1:]
+    by_share = run(_first_fitting((grad_taps_kernel, x.get_device(), kind), tunings, run), launch)
     arguments = by_share.sum(0), _bank(x), out, height, width, form, _GRADIENT_SLOTS
-    launch(unfold_kernel, 9 * 4 * matrices, x, *arguments, num_stages=1, **NO_SPILLS)
+    launch(
+        unfold_kernel,
+        9 * packed.shape[1] * blocks(outputs, 8),
+        x,
+        *arguments,
+        num_stages=1,
+        **NO_SPILLS,
+    )

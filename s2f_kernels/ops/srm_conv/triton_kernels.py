@@ -17,11 +17,12 @@ from s2f_kernels.ops.tiles import (
     DITHER,
     at,
     factor,
-    load_gradient,
+    load_terms,
     moments_along,
     peel,
     product,
     store_parts,
+    whole_gradient,
 )
 
 
@@ -42,19 +43,22 @@ def _own_tiles(rest, shares, SLOTS: tl.constexpr, batch, height, width, SPAN, RU
 
 
 @triton.jit
-def _windows(tile, layout, m, RUN):
-    """The image, row and window's number of a tile's members m, and which of them exist."""
+def _start(tile, layout, RUN):
+    """The image, row and number of a tile's first window, and how many windows follow in line."""
     top, left, down, lines, length, runs = layout
     run, rest = peel(tile, runs)
     line, b = peel(rest, lines)
-    along = run * RUN + m
-    return b, top + line + along * down, left + along * (1 - down), along < length
+    along = run * RUN
+    return b, top + line + along * down, left + along * (1 - down), length - along
 
 
 @triton.jit
-def _window_starts(packed, b, group, y, j, height, pitch, FORM):
-    plane = b.to(tl.int64) * ((FORM[0] + 3) // 4) + group
-    return packed + ((plane * (height + 7) + y) * pitch + j * FORM[2]) * 4
+def _windows(packed, start, down, group, height, pitch, FORM, RUN: tl.constexpr):
+    """The addresses [RUN,1] of a tile's windows, and which of them exist."""
+    b, y, j, remaining = start
+    plane, m = b.to(tl.int64) * ((FORM[0] + 3) // 4) + group, tl.arange(0, RUN)[:, None]
+    first = packed + ((plane * (height + 7) + y) * pitch + j * FORM[2]) * 4
+    return first + m * tl.where(down == 1, pitch * 4, FORM[2] * 4), m < remaining
 
 
 @triton.jit
@@ -73,11 +77,23 @@ def _centre(starts, exists, pitch, RUN: tl.constexpr, ENTRIES: tl.constexpr):
 
 
 @triton.jit
-def _pixels(tile, layout, width, SPAN: tl.constexpr, RUN: tl.constexpr):
-    """As _windows, but for the tile's pixels [1, RUN·SPAN]."""
+def _pixels(strides, start, down, o, width, SPAN: tl.constexpr, RUN: tl.constexpr):
+    """The offsets [32, RUN·SPAN] of a tile's pixels in an image, and which of them exist."""
+    b, y, j, remaining = start
     h, m = peel(tl.arange(0, RUN * SPAN)[None, :], SPAN)
-    b, y, j, exists = _windows(tile, layout, m, RUN)
-    return b, y, j * SPAN + h, exists & (j * SPAN + h < width)
+    x = m * (1 - down) * SPAN + h
+    offsets = at(0, strides, b, 0, y, j * SPAN) + at(0, strides, 0, o, m * down, x)
+    return offsets, (m < remaining) & (x < width - j * SPAN)
+
+
+@triton.jit
+def _tile_moments(result, valid, dtype: tl.constexpr):
+    if dtype == tl.float32:
+        return moments_along(1, result, None, 1, valid)
+    else:  # a mean that cost these short sums digits would leave none in a half-precision output
+        result = tl.where(valid, result, 0)
+        count = tl.sum(valid.to(tl.float32), 1, keep_dims=True)
+        return count, tl.sum(result, 1, keep_dims=True), tl.sum(result * result, 1, keep_dims=True)
 
 
 @triton.jit(do_not_specialize=["batch", "height", "shares"])
@@ -98,10 +114,10 @@ def forward_kernel(
     count = tl.zeros((32, 1), tl.float64)
     total, squares = count, count
     for tile in range(first, tiles, stride):
-        b, y, j, exists = _windows(tile, layout, tl.arange(0, RUN)[:, None], RUN)
+        start = _start(tile, layout, RUN)
         sums = tl.zeros((RUN, 32 * SPAN), tl.float32)
         for group in range(GROUPS):
-            starts = _window_starts(packed, b, group, y, j, height, pitch, FORM)
+            starts, exists = _windows(packed, start, layout[2], group, height, pitch, FORM, RUN)
             centre = _centre(starts, exists, pitch, RUN, DEPTH)
             matrix = ((slot_class(slot) * GROUPS + group) * BLOCKS + block) * PARTS
             for step in range(256 // DEPTH):
@@ -117,10 +133,10 @@ def forward_kernel(
         )
         if bias is not None:
             result += tl.load(bias + o, o < FORM[1], other=0).to(tl.float32)
-        _, rows, x, valid = _pixels(tile, layout, width, SPAN, RUN)
-        tl.store(at(out, out_strides, b, o, rows, x), result, valid & (o < FORM[1]))
+        offsets, valid = _pixels(out_strides, start, layout[2], o, width, SPAN, RUN)
+        tl.store(out + offsets, result, valid & (o < FORM[1]))
         if moments is not None:
-            more = moments_along(1, result, 0.0, 1, valid)
+            more = _tile_moments(result, valid, out.dtype.element_ty)
             count, total, squares = count + more[0], total + more[1], squares + more[2]
     if moments is not None:
         store_parts(moments, (count, total, squares), o, FORM[1], rest, SLOTS * shares)
@@ -143,33 +159,23 @@ def grad_taps_kernel(
         rest, shares, SLOTS, batch, height, width, SPAN, RUN
     )
     o, k = block * 32 + tl.arange(0, 32)[:, None], tl.arange(0, 256)
+    constant, slope = load_terms(terms, o, FORM[1])
     total = tl.zeros((256, 32 * SPAN), tl.float32)
     for tile in range(first, tiles, stride):
-        b, y, j, exists = _windows(tile, layout, tl.arange(0, RUN)[:, None], RUN)
-        starts = _window_starts(packed, b, group, y, j, height, pitch, FORM)
+        start = _start(tile, layout, RUN)
+        starts, exists = _windows(packed, start, layout[2], group, height, pitch, FORM, RUN)
         centre = _centre(starts, exists, pitch, RUN, 256)
         values = _differences(starts, exists, centre, k[None, :], pitch, SPAN, dtype, PRECISION)
-        _, rows, x, valid = _pixels(tile, layout, width, SPAN, RUN)
-        grads = load_gradient(
-            grad,
-            grad_strides,
-            out,
-            out_strides,
-            terms,
-            FORM[1],
-            b,
-            o,
-            rows,
-            x,
-            valid & (o < FORM[1]),
-        )
+        offsets, valid = _pixels(grad_strides, start, layout[2], o, width, SPAN, RUN)
+        out_offsets, _ = _pixels(out_strides, start, layout[2], o, width, SPAN, RUN)
+        valid &= o < FORM[1]
+        grads = whole_gradient(grad, out, offsets, out_offsets, constant, slope, valid)
+        grads = tl.permute(tl.reshape(grads, (32, RUN, SPAN)), 1, 0, 2)
+        grads = tl.reshape(grads, (RUN, 32 * SPAN))
         for _part in tl.static_range(PARTS):
             rounded = factor(grads, dtype, PRECISION)
             grads -= rounded.to(tl.float32)
-            by_window = tl.permute(tl.reshape(rounded, (32, RUN, SPAN)), 1, 0, 2)
-            total = product(
-                tl.trans(values), tl.reshape(by_window, (RUN, 32 * SPAN)), total, PRECISION
-            )
+            total = product(tl.trans(values), rounded, total, PRECISION)
     own = ((rest % shares) * SLOTS + slot).to(tl.int64) * (GROUPS * BLOCKS) + matrix
     entries = k[:, None] * (32 * SPAN) + tl.arange(0, 32 * SPAN)[None, :]
     tl.store(by_share + own * (256 * 32 * SPAN) + entries, total / DITHER)

@@ -6,7 +6,7 @@ in bfloat16. Their fourth channel is 1 inside the image, and its taps supply the
 
 Taps are [class, group, block of outputs, part, (row, column, channel), (output, pixel)]. fold.py
 explains the classes. The window's eighth row is empty, so its difference from the centre is minus
-the centre: the sum of the taps, almost zero, goes there.
+the centre: the sum of the taps, almost zero, goes there. Taps past the last output stay unwritten.
 
 FORM is (channels, outputs, SPAN, offsets, remainders, scales, the weight's strides). A window serves
 SPAN pixels side by side. The normalised pixel is (x − offset + remainder)·scale.
@@ -76,7 +76,7 @@ def _fold(job, weight, bank, taps, height, width, FORM, PARTS, PRECISION):
     SPAN: tl.constexpr = FORM[2]
     GROUPS: tl.constexpr = (FORM[0] + 3) // 4
     h, rest = peel(job, SPAN)
-    block, rest = peel(rest, (FORM[1] + 31) // 32 * 4)
+    block, rest = peel(rest, (FORM[1] + 7) // 8)
     group, kind = peel(rest, GROUPS)
     total = tl.zeros((64, 32), tl.float32)
     for tap in range(9):
@@ -99,34 +99,39 @@ def _fold(job, weight, bank, taps, height, width, FORM, PARTS, PRECISION):
 
 
 @triton.jit
-def _pack(job, image, strides, packed, height, width, pitch, FORM, PIXELS: tl.constexpr):
-    """A job is PIXELS packed pixels in a line."""
-    GROUPS: tl.constexpr = (FORM[0] + 3) // 4
-    size = tl.cast(height + 7, tl.int64) * pitch
-    chunk, plane = peel(job, tl.cdiv(size, PIXELS).to(tl.int32))
-    group, b = peel(plane, GROUPS)
-    left, top = peel(chunk.to(tl.int64) * PIXELS, pitch)
-    index, member = tl.arange(0, PIXELS)[:, None], tl.arange(0, 4)[None, :]
-    x, down = peel(left.to(tl.int32) + index, pitch)
-    x, y, c = x - 3, top.to(tl.int32) + down - 3, group * 4 + member
-    inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-    value = tl.load(at(image, strides, b, c, y, x), inside & (c < FORM[0]), other=0).to(tl.float32)
-    value -= _per_channel(c, FORM[3], 0.0)
-    if FORM[2] == 2:
-        value = tl.where(member == 3, 1.0, value)
-    target = packed + (plane * size + chunk.to(tl.int64) * PIXELS) * 4 + (index * 4 + member)
-    tl.store(target, tl.where(inside, value, 0), y < height + 4)
+def _pack(job, image, strides, packed, height, width, pitch, FORM, TILE: tl.constexpr):
+    """A job is a tile of one packed plane."""
+    run, rest = peel(job, tl.cdiv(pitch, TILE[1]))
+    band, plane = peel(rest, tl.cdiv(height + 7, TILE[0]))
+    group, b = peel(plane, (FORM[0] + 3) // 4)
+    row = band * TILE[0] + tl.arange(0, TILE[0])[:, None]
+    column = run * TILE[1] + tl.arange(0, TILE[1])[None, :]
+    inside = (row >= 3) & (row < height + 3) & (column >= 3) & (column < width + 3)
+    source, values = at(image, strides, b, group * 4, row - 3, column - 3), ()
+    for member in tl.static_range(4):
+        value = tl.where(inside, 1.0 if FORM[2] == 2 and member == 3 else 0.0, 0.0)
+        if member < FORM[0]:
+            c = tl.full((1, 1), member, tl.int32) + (group * 4 if FORM[0] > 4 else 0)
+            present = inside & (c < FORM[0])
+            pixel = tl.load(source + tl.cast(strides[1], tl.int64) * member, present)
+            value = tl.where(present, pixel.to(tl.float32) - _per_channel(c, FORM[3], 0.0), 0)
+        values += (value.to(packed.dtype.element_ty),)
+    pixels = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
+    entry = run * TILE[1] * 4 + tl.arange(0, TILE[1] * 4)[None, :]
+    target = packed + (plane.to(tl.int64) * (height + 7) + row) * pitch * 4 + entry
+    exists = (row < height + 7) & (entry < pitch * 4)
+    tl.store(target, tl.reshape(pixels, (TILE[0], TILE[1] * 4)), exists)
 
 
 @triton.jit(do_not_specialize=["height", "width", "folds"])
 def prepare_kernel(
     image, strides, packed, weight, bank, taps, height, width, pitch, folds, FORM: tl.constexpr,
-    PARTS: tl.constexpr, PRECISION: tl.constexpr, PIXELS: tl.constexpr,
+    PARTS: tl.constexpr, PRECISION: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """The first `folds` programs make taps, and the others pack pixels."""
     job = tl.program_id(0)
     if job >= folds:
-        _pack(job - folds, image, strides, packed, height, width, pitch, FORM, PIXELS)
+        _pack(job - folds, image, strides, packed, height, width, pitch, FORM, TILE)
     elif taps is not None:
         _fold(job, weight, bank, taps, height, width, FORM, PARTS, PRECISION)
 
@@ -140,7 +145,7 @@ def unfold_kernel(
     GROUPS: tl.constexpr = (FORM[0] + 3) // 4
     BLOCKS: tl.constexpr = (FORM[1] + 31) // 32
     tap, rest = peel(tl.program_id(0), 9)
-    block, group = peel(rest, BLOCKS * 4)
+    block, group = peel(rest, (FORM[1] + 7) // 8)
     c = tl.arange(0, 4)[None, :, None]
     k, o = tl.arange(0, 64)[:, None, None] * 4 + c, block % 4 * 8 + tl.arange(0, 8)[None, None, :]
     total = tl.zeros((32, 32), tl.float32)
