@@ -1,4 +1,4 @@
-"""Each operator beside its reference, and a small network. `s2fnet check` and the tests run these."""
+"""Each operator beside its reference, and a small network, for `s2fnet check` and the tests."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -129,7 +129,7 @@ class Network(nn.Module):
         depths: Sequence[int] = (2, 1),
         variants: Sequence[str] = ("paper", "release"),
     ) -> None:
-        """`size` is that of a stem's output. A stem gets a gate of each variant, while they last."""
+        """`size` is that of a stem's output. The stems get gates of these variants, in turn."""
         super().__init__()
         self.size, self.variants, width = size, variants, size.channels
         generator, groups = torch.Generator().manual_seed(0), _mask(size)[0]

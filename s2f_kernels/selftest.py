@@ -1,4 +1,4 @@
-"""Checks the kernels against their references on one device, and lists versions for a bug report."""
+"""Checks the kernels against their references on one device, and lists versions to report."""
 
 import platform
 from collections.abc import Iterator

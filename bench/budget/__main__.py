@@ -21,6 +21,7 @@ from s2fnet import S2FNet
 from tests.emulation.dry_card import CARDS, dry_card
 
 PRECISIONS = ("bfloat16", "float32 with TF32", "float32")
+BUDGETED = [90, 89]
 _TIMED_SHAPE = 2, 64  # so small that what torch's own operators compute here hardly counts
 
 
@@ -98,8 +99,8 @@ def show(counts, times, batch, size):
 
     cards = " / ".join(f"sm_{card}" for card in counts)
     table(
-        f"Launches are counted and bytes calculated, for {cards}. Python's time is measured on this "
-        f"CPU,\nwith batch {_TIMED_SHAPE[0]} at {_TIMED_SHAPE[1]}² and without the driver's share.",
+        f"Launches are counted and bytes calculated, for {cards}. Python's time is measured on "
+        f"this CPU,\nwith batch {_TIMED_SHAPE[0]} at {_TIMED_SHAPE[1]}² and without the driver's share.",
         ["call", "launches", "GB", "Python, ms"],
         [
             [
@@ -137,7 +138,7 @@ def show(counts, times, batch, size):
     for work in ("inference", "training step"):
         launches, moved = first[work]["launches"], first[work]["bytes"]
         table(
-            f"The {work} in bfloat16 by kernel, for sm_{next(iter(counts))}: counted and calculated.",
+            f"The {work} in bfloat16 by kernel, for sm_{next(iter(counts))}: counted, calculated.",
             ["kernel", "launches", "MB"],
             [
                 [name, str(launches[name]), f"{size / 1e6:.1f}"]
@@ -148,7 +149,7 @@ def show(counts, times, batch, size):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.budget", description=__doc__)
-    parser.add_argument("--cards", type=int, nargs="+", default=[90, 89], choices=CARDS)
+    parser.add_argument("--cards", type=int, nargs="+", default=BUDGETED, choices=CARDS)
     parser.add_argument("--json", action="store_true", help="print the counts alone, as JSON")
     arguments, batch, size, counts = parser.parse_args(), 32, 256, {}
     torch.set_num_threads(1)

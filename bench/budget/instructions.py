@@ -103,10 +103,10 @@ def per_pixel(launches, pixels):
 
 
 def fft_traffic(launch):
-    """Bytes per pixel of one plane: through shared memory, and through L2 beside x and its gradient.
+    """Bytes per pixel of a plane: through shared memory, and through L2 beside x and its gradient.
 
-    It follows csrc/cuda/spectral_energy.cu: a plane's half spectrum is `side` rows of complex pairs,
-    of which those that fit stay in shared memory.
+    It follows csrc/cuda/spectral_energy.cu: a half spectrum is `side` rows of complex pairs, of
+    which those that fit stay in shared memory.
     """
     side = launch.arguments["x"][2]
     team = 8 if side <= 128 else 16

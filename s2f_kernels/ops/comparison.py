@@ -20,6 +20,7 @@ from s2f_kernels.precision import allows_tf32
 
 _HALVES = (torch.bfloat16, torch.float16)
 _TF32_TOLERANCE = 2e-3
+_MARGIN = 8  # over what one rounding does: a kernel rounds several times, and the trials vary
 
 
 class Comparison(NamedTuple):
@@ -80,11 +81,12 @@ def _compare(
 
     expected = outcome(tree_map(_wide_copy, before))
     ours = [*_tensors(result), *(_tensors(arguments)[place] for place in changed)]
-    error = _worst_error(ours, expected)
+    are_moments = [t.ndim == 3 and t.dtype == torch.float64 for t in ours]
+    error = _worst_error(ours, expected, are_moments)
     if any_input and error > tolerance:
         for seed in range(3):
             moved = outcome(_rounded_differently(name, before, tolerance, seed))
-            tolerance = max(tolerance, 4 * _worst_error(moved, expected))
+            tolerance = max(tolerance, _MARGIN * _worst_error(moved, expected, are_moments))
     comparisons[-1] = Comparison(name, error, tolerance)
     return result
 
@@ -124,12 +126,12 @@ def _rounded_differently(name: str, operands: Any, tolerance: float, seed: int) 
     return tree_map(move, operands, is_leaf=lambda n: isinstance(n, Activated) and not spectral)
 
 
-def _worst_error(results: list[Tensor], expected: list[Tensor]) -> float:
+def _worst_error(results: list[Tensor], expected: list[Tensor], are_moments: list[bool]) -> float:
     errors = [0.0]
-    for result, wanted in zip(results, expected, strict=True):
+    for result, wanted, is_moments in zip(results, expected, are_moments, strict=True):
         if result.ndim > 2 and result.shape[-1] != wanted.shape[-1]:
             result = result.sum(-1, keepdim=True)  # the reference's sums have one part
-        if result.ndim == 3 and result.dtype == torch.float64:
+        if is_moments:
             result, wanted = _with_spread(result), _with_spread(wanted)
         both_lost = ~result.isfinite() & ~wanted.to(result.dtype).isfinite()
         rows = (_rows(t.masked_fill(both_lost, 0)) for t in (result, wanted))

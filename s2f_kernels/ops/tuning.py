@@ -1,6 +1,6 @@
 """Chooses a Triton kernel's shape: the first of a list that fits the card, with no spills.
 
-Which ones fit depends on the card, the layer's width and Triton's version, so the compiler is asked.
+What fits depends on the card, the layer's width and Triton's version, so the compiler is asked.
 Nothing is timed, so one machine always makes the same choice.
 """
 

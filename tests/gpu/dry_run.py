@@ -8,7 +8,12 @@ The model runs as `make gpu-budget` runs it, and the other operators at usual an
 import json
 import sys
 
-from bench.budget.__main__ import PRECISIONS, call, count  # first: it turns the interpreter off
+from bench.budget.__main__ import (
+    BUDGETED,
+    PRECISIONS,
+    call,
+    count,
+)  # first: it turns the interpreter off
 
 # isort: split
 import torch
@@ -102,8 +107,10 @@ def main(architecture):
         return listener
 
     with dry_card(architecture) as card:
-        counts = {precision: count(card, precision, 32, 256) for precision in PRECISIONS}
-        for precision, training in ((p, t) for p in PRECISIONS for t in (False, True)):
+        # The others spare themselves float32 inference, whose kernels are parts of its training's.
+        budgeted = PRECISIONS if architecture in BUDGETED else PRECISIONS[:1]
+        counts = {precision: count(card, precision, 32, 256) for precision in budgeted}
+        for precision, training in [(p, False) for p in budgeted] + [(p, True) for p in PRECISIONS]:
             with card.listening(note(f"model in {precision}")):
                 call(precision, training, 2, 256)()
         for case, run in (EVERY_CARD | ONE_CARD[architecture]).items():

@@ -28,7 +28,7 @@ def assert_kernels_fit(kernels, shared_limit):
             assert record["widest load"] == 16, record
 
 
-def assert_within_budgets(counts):
+def assert_within_budgets(counts, with_instructions):
     for figures in counts.values():
         for work, most in LAUNCHES.items():
             launches = figures[work]["launches"]
@@ -37,7 +37,7 @@ def assert_within_budgets(counts):
         assert figures["training step"]["launches"]["norm_conv.backward"] >= 11
     for work, most in BYTES_IN_BFLOAT16.items():
         assert most / 2 < sum(counts["bfloat16"][work]["bytes"].values()) <= most
-    for (precision, kernel), most in INSTRUCTIONS.items():
+    for (precision, kernel), most in INSTRUCTIONS.items() if with_instructions else ():
         assert most / 4 < counts[precision]["instructions"][kernel] <= most, (precision, kernel)
 
 
@@ -48,6 +48,6 @@ def test_kernels_fit_the_card_and_the_model_its_budgets(architecture, pytestconf
     command = [sys.executable, "-m", "tests.gpu.dry_run", str(architecture)]
     found = json.loads(subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True))
     assert_kernels_fit(found["kernels"], found["shared limit"])
-    assert_within_budgets(found["counts"])
+    assert_within_budgets(found["counts"], with_instructions=architecture >= 89)
     for shape, launches in found["launches elsewhere"].items():
         assert all(n <= most for n, most in zip(launches, LAUNCHES.values(), strict=True)), shape

@@ -1,4 +1,4 @@
-"""Finite differences in float32, where the kernels run. gradcheck needs float64, where they do not."""
+"""Finite differences in float32, where the kernels run. In gradcheck's float64 they do not."""
 
 import torch
 

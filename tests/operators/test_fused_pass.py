@@ -182,6 +182,20 @@ def test_weights_and_views_of_any_strides(device):
     assert_same_as_layers(network, views)
 
 
+@on(KERNELS)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_saved_tensors_may_come_back_in_another_layout(device, layout):
+    """As they do from save_on_cpu(pin_memory=True)."""
+
+    def relaid(tensor):
+        return tensor.contiguous(memory_format=layout) if tensor.ndim == 4 else tensor
+
+    network = Network(SMALL, depths=(2,)).to(device)
+    expected = outcome(layer_by_layer, copy.deepcopy(network).double(), network.views())
+    with torch.autograd.graph.saved_tensors_hooks(relaid, lambda tensor: tensor):
+        assert_same(outcome(fused, network, network.views()), expected)
+
+
 @on(REAL)
 def test_a_retained_graph_gives_its_gradients_twice(device):
     network = Network(SMALL).to(device)

@@ -72,15 +72,20 @@ def test_conv_gives_either_gradient_alone(device):
         norm_conv_backward(plain, weight[:, :8], OutputGradient(gradient.grad), True, True)
 
 
-def _shapes(table):
-    found = {t._replace(warps=4, stages=1) for tunings in table.values() for t in tunings}
+def _shapes(*tables):
+    found = {
+        t._replace(warps=4, stages=1)
+        for table in tables
+        for tunings in table.values()
+        for t in tunings
+    }
     return sorted(found)
 
 
 @on(["emulated"])
 @pytest.mark.parametrize(
     "tuning",
-    sorted({*_shapes(conv_tunings._FORWARD), *_shapes(conv_tunings._BACKWARD)}) + [None],
+    [*_shapes(conv_tunings._FORWARD, conv_tunings._BACKWARD), None],
     ids=str,
 )
 def test_every_shape_of_the_conv_kernels_and_none_that_fits(device, tuning, monkeypatch):
@@ -197,6 +202,7 @@ def run_energy(size, dtype, device):
     with every_step_checked():
         grad = torch.randn_like(activated_energy(source, weights))
         activated_energy_backward(source, weights, grad, source.x / 9, True)
+        activated_energy_backward(source, weights, grad, source.x.mT.contiguous().mT, False)
         activated_energy_backward(source, weights, grad, None, True)
 
 

@@ -31,7 +31,7 @@ def gate(lfa: Gate, affine: Tensor, energy: Tensor) -> Tensor:
 def gate_backward(
     lfa: Gate, affine: Tensor, energy: Tensor, grad_sums: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From the grad_sums of the gated affine: BatchNorm's, and the energy's and weight's gradient."""
+    """From the gated affine's grad_sums: BatchNorm's, and the gradients of energy and weight."""
     batch, channels = energy.shape
     sums = grad_sums.new_empty((batch, 2, channels, 1))
     gradients = sums, torch.empty_like(energy), torch.empty_like(lfa.weight)

@@ -32,8 +32,8 @@ _GEOMETRY = (1, 1), (1, 1), (1, 1), False, (0, 0), 1  # stride, padding, dilatio
 @triton.jit
 def moments_kernel(out, strides, moments, all_parts, channels, height, width, TILE: tl.constexpr):
     b, c, top, end, x, part, parts = own_tile(channels, height, width, TILE)
-    mean = tl.zeros((TILE[1], TILE[2]), tl.float32)
-    squares = tl.zeros((TILE[1], TILE[2]), tl.float32)
+    mean = tl.full((TILE[1], TILE[2]), 0, tl.float32)
+    squares = tl.full((TILE[1], TILE[2]), 0, tl.float32)
     for y in range(top, end):
         value = load(out, strides, b, c, y, x, (c < channels) & (x < width))
         mean, squares = add_to_moments(mean, squares, value, y - top + 1)

@@ -48,11 +48,11 @@ def _grid(
 
 
 def _dense(sources: list[Activated]) -> list[Activated]:
-    """All planar or all channels-last. Only a caller's own input can be anything else."""
-    x = sources[0].x
-    if sources[0].affine is not None or x.is_contiguous():
+    """All planar or all channels-last. A caller's input, or a hook on saved tensors, may differ."""
+    layout = torch.contiguous_format if sources[0].x.is_contiguous() else torch.channels_last
+    if all(source.x.is_contiguous(memory_format=layout) for source in sources):
         return sources
-    return [Activated(x.contiguous(memory_format=torch.channels_last))]
+    return [source._replace(x=source.x.contiguous(memory_format=layout)) for source in sources]
 
 
 def _layer(source: Activated, weight: Tensor, dtype: torch.dtype) -> tuple[Any, ...] | None:
@@ -136,7 +136,9 @@ def backward(
         return cudnn.backward(sources, weight, gradient, needs_sources, grad_weight)
     shape, depth, (processors, hopper) = first.shape, padded(layer[1], _SMALLEST_TILE), card(first)
     batch, channels, height, width = shape
-    inputs = channels * len(sources)
+    inputs, layout = channels * len(sources), torch.channels_last
+    grad = grad.contiguous(memory_format=layout)
+    y = None if y is None else y.contiguous(memory_format=layout)
 
     def run(tuning: Tuning, launch: Launch) -> tuple[Gradients, Tensor | None]:
         programs, rows, parts = _grid(shape, channels, tuning, processors)

@@ -70,6 +70,7 @@ def forward_kernel(
     C: tl.constexpr = LAYER[0]
     OUTPUTS: tl.constexpr = LAYER[1]
     STEPS: tl.constexpr = LAYER[2]
+    STRIDES: tl.constexpr = LAYER[3]
     BOUNDS: tl.constexpr = LAYER[4]
     PRECISION: tl.constexpr = LAYER[5]
     RUN: tl.constexpr = TUNING[0]
@@ -83,7 +84,7 @@ def forward_kernel(
         terms += (load_affine(affines[s], affine_steps[s], b, c[None, :], C),)
         for t in tl.static_range(9):
             own = first_channel + s * C + c[:, None]
-            tap = _taps(weight, o, own, t // 3, t % 3, is_tap, LAYER[3])
+            tap = _taps(weight, o, own, t // 3, t % 3, is_tap, STRIDES)
             taps += (factor(tap, dtype, PRECISION),)
     offsets, out_offsets = _offsets(c[None, :], x, STEPS), _offsets(o, x, (1, OUTPUTS))
     out_row = tl.cast(width, tl.int64) * OUTPUTS
@@ -136,6 +137,8 @@ def backward_kernel(
     """Of one source, which holds the weight's INPUTS channels from `first_channel` on."""
     C: tl.constexpr = LAYER[0]
     OUTPUTS: tl.constexpr = LAYER[1]
+    STEPS: tl.constexpr = LAYER[2]
+    STRIDES: tl.constexpr = LAYER[3]
     BOUNDS: tl.constexpr = LAYER[4]
     PRECISION: tl.constexpr = LAYER[5]
     RUN: tl.constexpr = TUNING[0]
@@ -154,12 +157,12 @@ def backward_kernel(
         by_tap += (tl.zeros((4 * DEPTH, BLOCK), tl.float32),)
         for dx in tl.static_range(1 if weight_parts is not None else 3):
             if weight_parts is not None:
-                tap = _taps(weight, slot_o, first_channel + c, dy, slot_dx, is_tap, LAYER[3])
+                tap = _taps(weight, slot_o, first_channel + c, dy, slot_dx, is_tap, STRIDES)
             else:  # then the offsets need not lie side by side
                 exists = (tl.trans(o) < OUTPUTS) & (c < C)
-                tap = _taps(weight, tl.trans(o), first_channel + c, dy, dx, exists, LAYER[3])
+                tap = _taps(weight, tl.trans(o), first_channel + c, dy, dx, exists, STRIDES)
             taps += (factor(tap, dtype, PRECISION),)
-    offsets, out_offsets = _offsets(c, x, LAYER[2]), _offsets(o, x, (1, OUTPUTS))
+    offsets, out_offsets = _offsets(c, x, STEPS), _offsets(o, x, (1, OUTPUTS))
     out_row = tl.cast(width, tl.int64) * OUTPUTS
     mask = (x < width) & (c < C)
     zeros = tl.zeros((RUN, BLOCK), tl.float32)

@@ -63,7 +63,7 @@ def forward_kernel(
     scale, shift, _ = load_affine(affine, affine_step, b, c, channels)
     mask = (c < channels) & (x < (width if COLUMNS == 1 else out_width))
     for y in range(top, end):
-        total = tl.zeros((TILE[1], TILE[2]), tl.float32)
+        total = tl.full((TILE[1], TILE[2]), 0, tl.float32)
         for t in tl.static_range(ROWS * COLUMNS):
             v = y if ROWS == 1 else 2 * y + (t // COLUMNS - 1)
             u = x if COLUMNS == 1 else 2 * x + (t % COLUMNS - 1)
@@ -81,11 +81,11 @@ def backward_kernel(
     b, c, top, end, x, part, parts = own_tile(channels, height, width, TILE)
     scale, shift, centre = load_affine(affine, affine_step, b, c, channels)
     mask = (c < channels) & (x < width)
-    by_scale = tl.zeros((TILE[1], TILE[2]), tl.float32)
-    by_shift = tl.zeros((TILE[1], TILE[2]), tl.float32)
+    by_scale = tl.full((TILE[1], TILE[2]), 0, tl.float32)
+    by_shift = tl.full((TILE[1], TILE[2]), 0, tl.float32)
     for y in range(top, end):
         if POOL:  # an odd row or column lies in two windows, an even one in one
-            spread = tl.zeros((TILE[1], TILE[2]), tl.float32)
+            spread = tl.full((TILE[1], TILE[2]), 0, tl.float32)
             for t in tl.static_range(4):
                 v, u = y // 2 + t // 2, x // 2 + t % 2
                 inside = mask & (2 * u < width) & (x % 2 >= t % 2)

@@ -103,5 +103,9 @@ def backward(
     grad_sums: Tensor | None,
     weight_parts: Tensor | None,
 ) -> None:
-    gradients = grad.contiguous(), grad_x, grad_sums, weight_parts
-    _launch("energy_backward", x, affine, weights, *gradients)
+    planes = None if grad_x is None else grad_x.contiguous()
+    _launch(
+        "energy_backward", x, affine, weights, grad.contiguous(), planes, grad_sums, weight_parts
+    )
+    if grad_x is not None and planes is not None and planes is not grad_x:
+        grad_x.copy_(planes)

@@ -1,4 +1,4 @@
-"""The fused pass's energy where our own FFT does not serve: torch's, with one kernel on each side."""
+"""The fused pass's energy where our own FFT does not serve: torch's, between our kernels."""
 
 import math
 

@@ -12,7 +12,7 @@ def mirrored(plane: Tensor) -> Tensor:
 
 
 def fold_weights(weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Each bin's weight plus its mirror's, for half the spectrum, and each column's share of that."""
+    """Each bin's weight plus its mirror's, over half the spectrum, and each column's share."""
     width = weights.shape[2]
     weights = torch.fft.ifftshift(weights, dim=(1, 2))
     # These columns are their own mirror image, so the half spectrum holds both bins.

@@ -6,7 +6,7 @@ in bfloat16. Their fourth channel is 1 inside the image, and its taps supply the
 
 Taps are [class, group, block of outputs, part, (row, column, channel), (output, pixel)]. fold.py
 explains the classes. The window's eighth row is empty, so its difference from the centre is minus
-the centre: the sum of the taps, almost zero, goes there. Taps past the last output stay unwritten.
+the centre: the sum of the taps, almost zero, goes there. Taps of no output stay unwritten.
 
 FORM is (channels, outputs, SPAN, offsets, remainders, scales, the weight's strides). A window serves
 SPAN pixels side by side. The normalised pixel is (x − offset + remainder)·scale.
@@ -34,7 +34,8 @@ def slot_class(slot):
 
 
 @triton.jit
-def _per_channel(c, VALUES: tl.constexpr, default):
+def _per_channel(c, FORM: tl.constexpr, FIELD: tl.constexpr, default):
+    VALUES: tl.constexpr = FORM[FIELD]  # Triton 3.6 cannot pass a tuple's tuple as an argument
     result = tl.full(c.shape, default, tl.float32)
     for i in tl.static_range(len(VALUES)):
         result = tl.where(c == i, VALUES[i], result)
@@ -62,7 +63,8 @@ def _filters(bank, tap, h, place, f):
 def _weight_offsets(group, block, tap, FORM: tl.constexpr):
     """[32 filters, 4 channels × 8 outputs], and which of them exist."""
     STRIDES: tl.constexpr = FORM[6]
-    f, (o, c) = tl.arange(0, 32)[:, None], peel(tl.arange(0, 32)[None, :], 8)
+    f = tl.arange(0, 32)[:, None]
+    o, c = peel(tl.arange(0, 32)[None, :], 8)
     o, c = block * 8 + o, group * 4 + c
     offsets = (
         o * STRIDES[0] + (c * 30 + f) * STRIDES[1] + tap // 3 * STRIDES[2] + tap % 3 * STRIDES[3]
@@ -86,9 +88,9 @@ def _fold(job, weight, bank, taps, height, width, FORM, PARTS, PRECISION):
         own = tl.load(weight + offsets, exists, other=0).to(tl.float32)
         total = product(filters, own, total, "exact")
     c = tl.arange(0, 4)[None, :, None]
-    result = tl.reshape(total, (64, 4, 8)) * _per_channel(group * 4 + c, FORM[5], 1.0)
+    result = tl.reshape(total, (64, 4, 8)) * _per_channel(group * 4 + c, FORM, 5, 1.0)
     if SPAN == 2:
-        rest_of_mean = tl.sum(result * _per_channel(c, FORM[4], 0.0), 1, keep_dims=True)
+        rest_of_mean = tl.sum(result * _per_channel(c, FORM, 4, 0.0), 1, keep_dims=True)
         result = tl.where(c == 3, rest_of_mean, result)
     matrix = ((kind * GROUPS + group) * ((FORM[1] + 31) // 32) + block // 4) * PARTS
     k, o = tl.arange(0, 64)[:, None, None] * 4 + c, block % 4 * 8 + tl.arange(0, 8)[None, None, :]
@@ -114,7 +116,7 @@ def _pack(job, image, strides, packed, height, width, pitch, FORM, TILE: tl.cons
             c = tl.full((1, 1), member, tl.int32) + (group * 4 if FORM[0] > 4 else 0)
             present = inside & (c < FORM[0])
             pixel = tl.load(source + tl.cast(strides[1], tl.int64) * member, present)
-            value = tl.where(present, pixel.to(tl.float32) - _per_channel(c, FORM[3], 0.0), 0)
+            value = tl.where(present, pixel.to(tl.float32) - _per_channel(c, FORM, 3, 0.0), 0)
         values += (value.to(packed.dtype.element_ty),)
     pixels = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
     entry = run * TILE[1] * 4 + tl.arange(0, TILE[1] * 4)[None, :]
@@ -157,8 +159,8 @@ def unfold_kernel(
             by_tap += tl.load(by_slot + ((matrix * 256 + k) * 32 + o) * SPAN + h, counts, other=0)
         if SPAN == 2:
             by_mean = tl.sum(tl.where(c == 3, by_tap, 0), 1, keep_dims=True)
-            by_tap += by_mean * _per_channel(c, FORM[4], 0.0)
-        by_tap *= _per_channel(group * 4 + c, FORM[5], 1.0)
+            by_tap += by_mean * _per_channel(c, FORM, 4, 0.0)
+        by_tap *= _per_channel(group * 4 + c, FORM, 5, 1.0)
         filters = _filters(bank, tap, h, tl.arange(0, 64)[None, :], tl.arange(0, 32)[:, None])
         total = product(filters, tl.reshape(by_tap, (64, 32)), total, "exact")
     offsets, exists = _weight_offsets(group, block, tap, FORM)
