@@ -23,6 +23,8 @@ LEVELS = {"default": ""}
 if platform.machine() == "x86_64":
     LEVELS["avx2"] = "-mavx2 -mfma"
     LEVELS["avx512"] = "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma"
+if only := os.environ.get("S2F_ONLY_LEVEL"):  # for slow builds, such as one with sanitizers
+    LEVELS = {only: LEVELS[only]}
 
 
 def write_bank_header(path: Path) -> None:

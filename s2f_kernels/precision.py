@@ -33,7 +33,6 @@ def without_tf32() -> Iterator[None]:
     with ExitStack() as stack:
         for setting in (
             backends.cudnn.conv,
-            backends.cudnn.rnn,  # torch.export refuses to run while the two differ
             backends.cuda.matmul,
             backends.mkldnn.conv,
             backends.mkldnn.matmul,

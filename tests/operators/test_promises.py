@@ -229,6 +229,22 @@ def test_compiles_to_one_graph(case, device):
         )
 
 
+def test_exports_for_every_batch_size(case):
+    class Caller(torch.nn.Module):
+        def forward(self, inputs):
+            return case.run(*inputs)
+
+    def inputs(batch):
+        return [
+            x.detach() for x in case.inputs(torch.float32, "cpu", case.size._replace(batch=batch))
+        ]
+
+    shapes = [{0: torch.export.Dim("batch")}] + [None] * (len(inputs(3)) - 1)
+    program = torch.export.export(Caller(), (inputs(3),), dynamic_shapes=[shapes]).module()
+    for batch in (1, 7):
+        assert torch.equal(program(inputs(batch))[0], case.run(*inputs(batch))[0])
+
+
 @on(REAL)
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_autocast(case, device, dtype):

@@ -9,7 +9,7 @@ from s2f_kernels.ops.operands import CENTRE, SCALE, SHIFT, Activated, OutputGrad
 
 def average_pool(x: Tensor) -> Tensor:
     """AvgPool2d(3, stride=2, padding=1)."""
-    if x.is_cpu or not x.requires_grad:
+    if x.is_cpu or not x.requires_grad or x.is_contiguous():
         return F.avg_pool2d(x, 3, stride=2, padding=1)
     # Some versions of torch give CUDA's pool a wrong gradient if it pads channels-last input
     # itself: https://github.com/pytorch/pytorch/issues/188344
