@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from s2fnet.scoring.prediction import predict_files as predict_files
     from s2fnet.swap.checks import FuseError as FuseError
     from s2fnet.swap.in_place import fuse as fuse
+    from s2fnet.training.job import train as train
     from s2fnet.training.run import Stopped as Stopped
-    from s2fnet.training.run import train as train
 
 _HOMES = {
     "FuseError": "swap.checks",
@@ -33,7 +33,7 @@ _HOMES = {
     "predict_files": "scoring.prediction",
     "read_image": "data.images",
     "save": "models.checkpoint",
-    "train": "training.run",
+    "train": "training.job",
 }
 _PUBLIC_MODULES = ("memory", "plots")
 __all__ = list(_HOMES)

@@ -11,17 +11,19 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_sample_images
 from torch import Tensor
-from torch.optim.swa_utils import update_bn
 
-from s2fnet.data.folders import FAKE, REAL, Labelled, Paths, find_labelled
+from s2fnet.data.classes import FAKE, REAL
+from s2fnet.data.labelled import Labelled, find_labelled
+from s2fnet.data.splits import TRAINING, VALIDATION
 from s2fnet.models.networks import S2FNet
-from s2fnet.plots import save_figure
+from s2fnet.plots import check_figure_path, save_figure
 from s2fnet.plots.patches import plot_patches
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.settings import SEED, PathLike
 from s2fnet.scoring.files import score
 from s2fnet.scoring.metrics import Metrics, measure
 from s2fnet.training.recipe import Recipe
+from s2fnet.training.statistics import FEWEST_BATCHES
 from s2fnet.training.step import Trainer
 
 _STEPS, _BATCH_SIZE, _LEARNING_RATE = 48, 8, 1e-3
@@ -51,14 +53,17 @@ def run_demo(
         if data is None:
             monitor.note("A toy task: tiles of two photographs, against upsampled copies of them")
             example = _write_toy_task(Path(scratch))
-            training, held_out = (find_labelled(scratch, split) for split in ("train", "val"))
+            training, held_out = (find_labelled(scratch, split) for split in (TRAINING, VALIDATION))
         else:
-            training, held_out = _split(find_labelled(data, "train", monitor), data)
+            images = find_labelled(data, TRAINING, monitor)
+            check_figure_path(picture, images.paths)
+            monitor.note(images.describe(data))
+            training, held_out = _split(images, data)
         recipe = Recipe(str(data), batch_size=_BATCH_SIZE, lr=_LEARNING_RATE, augment=False)
-        trainer = Trainer(S2FNet(size=size).to(device), recipe)
+        trainer = Trainer(model := S2FNet(size=size).to(device), recipe)
         batches = _train(trainer, training, monitor)
         # So few steps leave BatchNorm's running statistics well behind the weights.
-        update_bn(batches[-8:], trainer.model, device)
+        trainer.settle_statistics(views for views, _ in batches[-FEWEST_BATCHES:])
         logits = np.full(len(held_out.paths), np.nan)
         monitor.begin("Scoring held-out images", len(logits))
         for batch in score(trainer.model, held_out.paths, monitor=monitor):
@@ -67,7 +72,7 @@ def run_demo(
             raise ValueError(f"{data}: none of the held-out images can be used")
         if data is not None:
             example = Path(held_out.paths[np.flatnonzero(~np.isnan(logits))[0]])
-        save_figure(plot_patches(example, trainer.model.transform(SEED)), picture)
+        save_figure(plot_patches(example, model.transform(SEED)), picture)
         reference = Trainer(S2FNet(size=size, fused=False).to(device), recipe)
         views, labels = max(batches, key=lambda batch: len(batch[1]))
         seconds = [_time_step(timed, views, labels, monitor) for timed in (trainer, reference)]
@@ -107,7 +112,9 @@ def _split(images: Labelled, root: PathLike) -> tuple[Labelled, Labelled]:
         training += members[count:][: _STEPS * _BATCH_SIZE]
 
     def subset(indices: list[int]) -> Labelled:
-        return Labelled(Paths(images.paths[i] for i in indices), images.labels[indices], {}, "")
+        return images._replace(
+            paths=images.paths.select(np.array(indices)), labels=images.labels[indices]
+        )
 
     return subset(training), subset(held_out)
 
@@ -121,7 +128,7 @@ def _train(trainer: Trainer, images: Labelled, monitor: Monitor) -> Batches:
         batches = trainer.batches(images.paths, epoch)
         for batch in batches.load(workers=0):
             for skipped in batch.skipped if epoch == 0 else ():
-                monitor.skip(*skipped)
+                monitor.skip(skipped.path, skipped.cause)
             if len(labels := images.labels[batch.indices]):
                 monitor.advance(_BATCH_SIZE, trainer.step(batch.data, labels, len(labels)).item())
                 schedule.step()

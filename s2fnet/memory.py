@@ -1,6 +1,8 @@
-"""glibc's allocator, which by default has the kernel map and zero every large tensor afresh."""
+"""The memory there is, and glibc's allocator, which maps and zeroes every large tensor afresh."""
 
 import ctypes
+from contextlib import suppress
+from pathlib import Path
 
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -15,3 +17,16 @@ def keep_freed_memory() -> None:
 def return_freed_memory() -> None:
     """For before a fork: a page shared with a worker is copied when we next write to it."""
     _LIBC.malloc_trim(0)
+
+
+def available_memory() -> int:
+    """In bytes: what the machine has to spare, or a container's or a scheduler's lower limit."""
+    limits = [1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])]
+    groups = Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controller, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controller else "memory.max"
+        for folder in (Path(group), *Path(group).parents):
+            with suppress(OSError, ValueError):  # no such limit
+                limits.append(int(Path(f"/sys/fs/cgroup/{controller}{folder}", name).read_text()))
+    return min(limits)

@@ -51,8 +51,10 @@ def demo(
 ) -> None:
     """Check the kernels, train for half a minute, and time a step against the reference model."""
     from s2fnet.demo import run_demo
+    from s2fnet.plots import check_figure_path
 
     with terminal() as monitor, options.process_on(device, "tf32") as chosen:
+        check_figure_path(output)
         _show_checks(chosen)
         result = run_demo(data, output, chosen, image_size, monitor)
     held_out, fused, reference = result.held_out, result.fused_seconds, result.reference_seconds

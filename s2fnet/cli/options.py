@@ -21,7 +21,8 @@ Device = Annotated[
 ]
 Seed = Annotated[int, Option(help="Seed of the random choices.", min=0, max=2**32 - 1)]
 Workers = Annotated[
-    int | None, Option(help="Processes that decode images.", min=0, show_default="all cores")
+    int | None,
+    Option(help="Processes that decode images.", min=0, show_default="what cores and memory allow"),
 ]
 Precision = Annotated[
     settings.Precision, Option(help="tf32 is fp32 with TensorFloat-32 in a GPU's convolutions.")
@@ -30,7 +31,10 @@ Fused = Annotated[
     bool, Option(help="Run the fused kernels, or else the slower reference operators.")
 ]
 Weights = Annotated[Path | None, Option(help="A .safetensors or .pth checkpoint.")]
-DataRoot = Annotated[Path, Option(help="One set, or a folder with a set per generator.")]
+DataRoot = Annotated[
+    Path, Option(help="One set, or a set per generator, in a folder or an archive.")
+]
+Split = Annotated[str | None, Option(help="train, val or test.", show_default="test, or else val")]
 ImageSize = Annotated[
     int | None,
     Option(help="Side of the two views.", min=1, show_default="the checkpoint's, or 256"),

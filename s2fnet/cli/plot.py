@@ -1,18 +1,22 @@
 """`s2fnet plot`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
 from s2fnet.cli import options
-from s2fnet.cli.terminal import say, terminal
+from s2fnet.cli.terminal import Terminal, say, terminal
 from s2fnet.models.config import ModelFlags
 from s2fnet.runtime.settings import PLOTTED_IMAGES, SEED
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from s2fnet.plots.sample import Sample
 
 app = typer.Typer(
     help="Draw the paper's figures from your images and weights.", no_args_is_help=True
@@ -20,6 +24,25 @@ app = typer.Typer(
 
 Output = Annotated[Path, Option(help="The picture: .png, .pdf, .svg and so on.")]
 Limit = Annotated[int, Option(help="Most images drawn from each class of each set.", min=1)]
+
+
+@contextmanager
+def _drawing(output: Path, *inputs: Path | None) -> Iterator[Terminal]:
+    from s2fnet.plots import check_figure_path
+
+    with terminal() as monitor:
+        check_figure_path(output, inputs)
+        yield monitor
+    monitor.fail_if_missing()
+
+
+def _sample(output: Path, *arguments: Any) -> "Sample":
+    from s2fnet.plots import check_figure_path
+    from s2fnet.plots.sample import Sample
+
+    sample = Sample(*arguments)
+    check_figure_path(output, sample.paths)
+    return sample
 
 
 def _save(figure: "Figure", output: Path) -> None:
@@ -47,7 +70,7 @@ def patches(
     flags = ModelFlags(
         image_size=image_size, patch_power=patch_power, region_quantile=region_quantile
     )
-    with terminal():
+    with _drawing(output, image, weights):
         config = flags.applied_to(load(weights).config) if weights else flags.new_config()
         model = build(config)
         _save(plot_patches(image, model.transform(seed)), output)
@@ -58,38 +81,46 @@ def spectrum(
     data_root: options.DataRoot,
     output: Output = Path("outputs/spectrum.png"),
     crop: Annotated[int, Option(help="Side of each image's central square.", min=2)] = 256,
+    split: options.Split = None,
     limit: Limit = PLOTTED_IMAGES,
     seed: options.Seed = SEED,
     num_workers: options.Workers = None,
 ) -> None:
     """Mean Fourier spectrum and DCT of real and fake images (Figures 1 and 4)."""
-    from s2fnet.plots.sample import Sample
     from s2fnet.plots.spectrum import plot_spectrum
 
-    with terminal() as monitor:
-        _save(plot_spectrum(Sample(data_root, limit, seed, num_workers, monitor), crop), output)
+    with _drawing(output) as monitor:
+        _save(
+            plot_spectrum(
+                _sample(output, data_root, limit, seed, num_workers, monitor, split), crop
+            ),
+            output,
+        )
 
 
 @app.command()
 def texture(
     data_root: options.DataRoot,
     output: Output = Path("outputs/texture.png"),
+    split: options.Split = None,
     limit: Limit = PLOTTED_IMAGES,
     seed: options.Seed = SEED,
     num_workers: options.Workers = None,
 ) -> None:
     """Distributions of the patches' entropy and texture richness (Figures 2 and 3)."""
-    from s2fnet.plots.sample import Sample
     from s2fnet.plots.texture import plot_texture
 
-    with terminal() as monitor:
-        _save(plot_texture(Sample(data_root, limit, seed, num_workers, monitor)), output)
+    with _drawing(output) as monitor:
+        _save(
+            plot_texture(_sample(output, data_root, limit, seed, num_workers, monitor, split)),
+            output,
+        )
 
 
 @app.command()
 def masks(weights: options.Weights = None, output: Output = Path("outputs/masks.png")) -> None:
     """LFA's masks: initial, learned, and their difference (Figures 6 and 8)."""
-    with terminal(), options.loaded_model(weights, "cpu") as model:
+    with _drawing(output, weights), options.loaded_model(weights, "cpu") as model:
         from s2fnet.plots.masks import plot_masks
 
         _save(plot_masks(model), output)
@@ -100,17 +131,20 @@ def tsne(
     data_root: options.DataRoot,
     weights: options.Weights = None,
     output: Output = Path("outputs/tsne.png"),
+    split: options.Split = None,
     limit: Limit = PLOTTED_IMAGES,
     seed: options.Seed = SEED,
     device: options.Device = None,
     num_workers: options.Workers = None,
 ) -> None:
     """t-SNE of the features that enter the last layer (Figure 9)."""
-    with terminal() as monitor, options.loaded_model(weights, device) as model:
-        from s2fnet.plots.sample import Sample
+    with _drawing(output, weights) as monitor, options.loaded_model(weights, device) as model:
         from s2fnet.plots.tsne import plot_tsne
 
-        _save(plot_tsne(model, Sample(data_root, limit, seed, num_workers, monitor)), output)
+        _save(
+            plot_tsne(model, _sample(output, data_root, limit, seed, num_workers, monitor, split)),
+            output,
+        )
 
 
 @app.command()
@@ -123,5 +157,5 @@ def curves(
     """Loss, validation accuracy and AP by epoch."""
     from s2fnet.plots.curves import plot_curves
 
-    with terminal():
+    with _drawing(output, *run):
         _save(plot_curves(*run), output)

@@ -1,6 +1,7 @@
 """Progress, messages and errors on the terminal. Results go to stdout, and the rest to stderr."""
 
 import errno
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import NoReturn
 
 import typer
 from rich import box, progress
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Column, Table
 
@@ -42,11 +44,29 @@ def table(*headers: str, names: int = 1) -> Table:
     return Table(*text, *numbers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
 
 
+def lines_of_table(rows: list[list[str]]) -> Iterator[str]:
+    """Numbers are never cut or wrapped. A name too long for its column gets a line of its own."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    room = out.width - sum(widths[1:]) - len(widths[1:])
+    width = max((cell_len(name) for name, *_ in rows if cell_len(name) <= room), default=0)
+    for name, *cells in rows:
+        if cell_len(name) > width:
+            yield name
+            name = ""
+        numbers = map(str.rjust, cells, widths[1:])
+        yield " ".join([name + " " * (width - cell_len(name)), *numbers]).rstrip()
+
+
+def leads() -> bool:
+    """Under torchrun, the first process alone prints results."""
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+
+
 class Terminal(Monitor):
     """A bar with images per second. In a log file, a line every half minute instead."""
 
     def __init__(self, bar: bool) -> None:
-        self.skipped = 0
+        self.skipped = self.missing = 0
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}"),
             progress.BarColumn(),
@@ -92,11 +112,21 @@ class Terminal(Monitor):
         self.skipped += 1
         say(f"skipped {path}: {cause}", "yellow")
 
+    def miss(self, path: str, cause: str) -> None:
+        self.missing += 1
+        say(f"missing {path}: {cause}", "yellow")
+
     def close(self) -> None:
         if not self._bar.disable:
             self._bar.stop()
 
+    def fail_if_missing(self) -> None:
+        if self.missing:
+            lost = f"{self.missing} set(s), folder(s) or archive(s) named above could not be read"
+            fail(f"{lost}, so the result is incomplete", code=FAILURE)
+
     def fail_if_skipped(self) -> None:
+        self.fail_if_missing()
         if self.skipped:
             fail(f"{self.skipped} file(s) were skipped, and have no score", code=FAILURE)
 
@@ -114,7 +144,8 @@ def terminal(bar: bool = True) -> Iterator[Terminal]:
         raise  # Typer ends quietly, as `| head` expects
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        fail(message, code=FAILURE if error.errno in _MACHINE_FAULTS else USAGE)
+        is_failure = error.errno in _MACHINE_FAULTS or isinstance(error, ChildProcessError)
+        fail(message, code=FAILURE if is_failure else USAGE)
     except ValueError as error:
         fail(str(error))
     except ArithmeticError as error:  # a result that is not finite, or a kernel that is wrong

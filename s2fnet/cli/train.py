@@ -1,6 +1,7 @@
 """`s2fnet train`."""
 
 import dataclasses
+import shlex
 import signal
 import threading
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from s2fnet.training.recipe import Recipe
 def train(
     context: typer.Context,
     train_root: Annotated[
-        Path | None, Option(help="Training images, in 0_real and 1_fake folders.")
+        Path | None, Option(help="Training images, in class folders such as real and fake.")
     ] = None,
     val_root: Annotated[
         Path | None, Option(help="Validation images. Their AP chooses model_best.")
@@ -59,6 +60,9 @@ def train(
     checkpoint_seconds: Annotated[
         float, Option(help="Time between checkpoints within an epoch.", min=0)
     ] = CHECKPOINT_SECONDS,
+    tensorboard: Annotated[
+        bool, Option("--tensorboard", help="Log curves to the folder tensorboard of the run.")
+    ] = False,
     device: options.Device = None,
     fused: options.Fused = True,
     num_workers: options.Workers = None,
@@ -67,7 +71,8 @@ def train(
     # A default must not be taken for a wish to change a resumed run.
     sources = {f.name: context.get_parameter_source(f.name) for f in dataclasses.fields(Recipe)}
     given = {n: context.params[n] for n, s in sources.items() if s and s.name != "DEFAULT"}
-    from s2fnet.training import run
+    from s2fnet.training import job
+    from s2fnet.training.run import Stopped
 
     with (
         terminal() as monitor,
@@ -75,20 +80,23 @@ def train(
         _stop_on_signals() as (stop, received),
     ):
         try:
-            run.train(
+            job.train(
                 output_dir,
                 resume=resume,
                 device=chosen,
                 fused=fused,
                 num_workers=num_workers,
                 checkpoint_seconds=checkpoint_seconds,
+                tensorboard=tensorboard,
                 monitor=monitor,
                 stop=stop,
                 **given,
             )
-        except run.Stopped as stopped:
-            say(f"{stopped}. To go on: s2fnet train --resume --output-dir {output_dir}")
+        except Stopped as stopped:
+            folder = shlex.quote(str(output_dir))
+            say(f"{stopped}. To go on: s2fnet train --resume --output-dir {folder}")
             raise typer.Exit(128 + min(received, default=signal.SIGTERM)) from None
+    monitor.fail_if_missing()
 
 
 @contextmanager

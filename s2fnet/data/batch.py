@@ -11,8 +11,12 @@ Transform = Callable[[Tensor], Tensor]
 
 
 class Skipped(NamedTuple):
+    place: int  # in the job's paths
     path: str
     cause: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}"
 
 
 class Batch(NamedTuple):
@@ -25,5 +29,5 @@ class Batch(NamedTuple):
 
     def report(self, monitor: Monitor) -> None:
         for skipped in self.skipped:
-            monitor.skip(*skipped)
+            monitor.skip(skipped.path, skipped.cause)
         monitor.advance(len(self.indices) + len(self.skipped))

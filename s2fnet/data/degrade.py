@@ -1,6 +1,5 @@
-"""JPEG, blur and downsampling of uint8 [3,H,W]: the paper's augmentation and robustness tests."""
+"""Compression, blur and downsampling of uint8 [3,H,W]: augmentation, and tests of robustness."""
 
-import functools
 import io
 from collections.abc import Callable
 
@@ -10,7 +9,9 @@ from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from s2f_kernels.pixels import from_pillow
-from s2fnet.data.images import decoded_image
+from s2fnet.data.batch import Transform
+from s2fnet.data.images import read_image
+from s2fnet.runtime.settings import parse_degradation
 
 _CHANCE = 0.1
 
@@ -19,19 +20,27 @@ def to_pillow(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())
 
 
-def jpeg(pixels: Tensor, quality: int) -> Tensor:
+def _compressed(pixels: Tensor, file_format: str, quality: float) -> Tensor:
     file = io.BytesIO()
-    to_pillow(pixels).save(file, "JPEG", quality=quality)
-    return from_pillow(decoded_image(file))
+    to_pillow(pixels).save(file, file_format, quality=int(quality))
+    return read_image(file.getvalue())
+
+
+def jpeg(pixels: Tensor, quality: float) -> Tensor:
+    return _compressed(pixels, "JPEG", quality)
+
+
+def webp(pixels: Tensor, quality: float) -> Tensor:
+    return _compressed(pixels, "WEBP", quality)
 
 
 def blur(pixels: Tensor, sigma: float) -> Tensor:
     return torch.from_numpy(gaussian_filter(pixels.numpy(), (0, sigma, sigma)))
 
 
-def downsample(pixels: Tensor) -> Tensor:
-    size = max(pixels.shape[2] // 2, 1), max(pixels.shape[1] // 2, 1)
-    return from_pillow(to_pillow(pixels).resize(size, Image.Resampling.BILINEAR))
+def downsample(pixels: Tensor, scale: float) -> Tensor:
+    height, width = (max(int(round(side * scale, 6)), 1) for side in pixels.shape[1:])
+    return from_pillow(to_pillow(pixels).resize((width, height), Image.Resampling.BILINEAR))
 
 
 def augment(pixels: Tensor) -> Tensor:
@@ -42,8 +51,12 @@ def augment(pixels: Tensor) -> Tensor:
     return jpeg(pixels, 70 + int(31 * quality)) if jpeg_draw < _CHANCE else pixels
 
 
-DEGRADATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "jpeg": functools.partial(jpeg, quality=95),
-    "blur": functools.partial(blur, sigma=1),
-    "downsample": downsample,
+_DEGRADATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    function.__name__: function for function in (jpeg, webp, blur, downsample)
 }
+
+
+def degradation(text: str) -> Transform:
+    """From a name, perhaps with a strength, such as `jpeg:75`."""
+    name, strength = parse_degradation(text)
+    return lambda pixels: _DEGRADATIONS[name](pixels, strength)

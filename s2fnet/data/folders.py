@@ -1,159 +1,154 @@
-"""Finding images on disk, and the sets and classes that their folders put them in."""
+"""Finding the images in folders, archives and lists of paths."""
 
-import hashlib
+import io
 import os
-from array import array
+import sys
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO
 
-import numpy as np
-
-from s2fnet.data.images import is_image
-from s2fnet.runtime.monitor import LOG, Monitor
+from s2fnet.data.archives import archive_stem, is_clutter, list_archive
+from s2fnet.data.images import SUFFIXES, cause_of, is_image
+from s2fnet.data.paths import Entry, Paths
 from s2fnet.runtime.settings import PathLike
+from s2fnet.runtime.text import as_text
 
-REAL, FAKE = 0, 1
-CLASS_NAMES = ("real", "fake")
+Identity = tuple[int, int]
 
-_CLASSES = {"0_real": REAL, "1_fake": FAKE}
-_GENIMAGE_CLASSES = {"nature": REAL, "ai": FAKE}
-_SPLITS = {"train", "val"}
-_CLUTTER = {"thumbs.db", "__macosx"}
+_LONGEST_PATH = 4096
 
 
-class Paths:
-    """A list of paths in one buffer. Forked workers would each end up copying a list of strings."""
-
-    def __init__(self, paths: Iterable[str] = ()) -> None:
-        self._bytes, self._ends = bytearray(), array("q", [0])
-        for path in paths:
-            self.append(path)
-
-    def append(self, path: str) -> None:
-        self._bytes += os.fsencode(path)
-        self._ends.append(len(self._bytes))
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def __getitem__(self, index: int) -> str:
-        index = range(len(self))[index]
-        return os.fsdecode(bytes(self._bytes[self._ends[index] : self._ends[index + 1]]))
-
-    def __iter__(self) -> Iterator[str]:
-        return map(self.__getitem__, range(len(self)))
+class Kind(Enum):
+    IMAGE = auto()
+    FOLDER = auto()  # or a dead link, which may have been one
+    ARCHIVE = auto()
+    OTHER = auto()
 
 
-class Labelled(NamedTuple):
-    """Images in path order, with their labels. Each set is a run of them."""
-
-    paths: Paths
-    labels: np.ndarray
-    sets: dict[str, range]
-    fingerprint: str  # of the paths below the root, so a data set that was moved keeps it
+def identity_of(path: PathLike) -> Identity:
+    """The same for a file under any of its paths."""
+    status = os.stat(path)  # noqa: PTH116
+    return status.st_dev, status.st_ino
 
 
-class _Folder(NamedTuple):
-    prefix: str  # the path with its last slash
-    parts: tuple[str, ...] = ()  # the folders below the root
-    label: int | None = None
-    depth: int = 0  # how many of `parts` lie above the class folder
-
-    def child(self, name: str) -> "_Folder":
-        label, depth, key = self.label, self.depth, name.lower()
-        # A category called "nature" may hold 0_real and 1_fake, or lie inside one of them.
-        if key in _CLASSES and (label is None or self.parts[depth].lower() not in _CLASSES):
-            label, depth = _CLASSES[key], len(self.parts)
-        elif key in _GENIMAGE_CLASSES and label is None:
-            label, depth = _GENIMAGE_CLASSES[key], len(self.parts)
-        return _Folder(f"{self.prefix}{name}/", (*self.parts, name), label, depth)
+def prefix_of(folder: PathLike) -> str:
+    """What stands before the names in a folder, as it was reached."""
+    return "" if Path(folder) == Path() else f"{Path(folder)}/".replace("//", "/")
 
 
-def find_images(path: PathLike) -> Paths:
-    """A file, or every image below a folder, in path order."""
-    if not Path(path).is_dir():
-        if not os.path.lexists(path):
-            raise FileNotFoundError(f"{path}: no such file or folder")
-        return Paths([str(Path(path))])
-    paths = Paths(folder.prefix + name for folder, names in _walk(_top(path)) for name in names)
-    if not paths:
-        raise ValueError(f"{path}: no images in this folder")
+def scan(folder: str) -> Iterator[tuple[str, Kind]]:
+    """The paths in a folder, sorted. Only links, and files of an unknown extension, cost a call."""
+    prefix, names, folders = prefix_of(folder), [], set()
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not is_clutter(entry.name):
+                names.append(entry.name)
+                if _may_be_folder(entry):
+                    folders.add(entry.name)
+    names.sort(reverse=True)
+    while names:  # each name is freed as the caller stores it
+        name = names.pop()
+        yield prefix + name, Kind.FOLDER if name in folders else _kind_of_file(prefix + name)
+
+
+def _may_be_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        if entry.is_symlink():
+            entry.stat()
+        return entry.is_dir()
+    except OSError:
+        return not entry.name.lower().endswith(SUFFIXES) and archive_stem(entry.name) is None
+
+
+def _kind_of_file(path: str) -> Kind:
+    if not path.lower().endswith(SUFFIXES) and archive_stem(path) is not None:
+        return Kind.ARCHIVE
+    return Kind.IMAGE if is_image(path) else Kind.OTHER
+
+
+def why_unlisted(folder: str, error: OSError) -> str:
+    if os.path.islink(folder) and not isinstance(error, PermissionError):  # noqa: PTH114
+        return f"a dead link, to {Path(folder).readlink()}"
+    return f"the folder cannot be read: {cause_of(error)}"
+
+
+def find_images(*sources: PathLike, files_from: PathLike | None = None) -> Paths:
+    """The sources in turn, then those in a list. A folder is searched in path order.
+
+    What cannot be listed becomes an entry with a fault, in its place.
+    """
+    paths = Paths()
+    for source in sources:
+        if not os.path.lexists(source):
+            raise FileNotFoundError(f"{source}: no such file or folder")
+        _extend(paths, _expand(str(Path(source))), f"{source}: no images in it")
+    if files_from is not None:
+        listed = (entry for line in _read_list(files_from) for entry in _expand_listed(line))
+        _extend(paths, listed, f"{files_from}: no paths in this list")
     return paths
 
 
-def find_labelled(root: PathLike, split: str, monitor: Monitor = LOG) -> Labelled:
-    """The images in class folders. Of a folder with both `train` and `val`, only `split` is read.
-
-    A root with class folders of its own is one set; any other has a set per child.
-    """
-    top, paths, labels, digest = _top(root), Paths(), array("b"), hashlib.sha256()
-    starts: dict[str, int] = {}
-    single, unlabelled, example = False, 0, ""
-    for folder, names in _walk(top, split):
-        if folder.label is None:
-            unlabelled, example = unlabelled + len(names), example or folder.prefix + names[0]
-            continue
-        single |= folder.depth == 0
-        starts.setdefault(folder.parts[0], len(paths))
-        for name in names:
-            paths.append(folder.prefix + name)
-        labels.extend([folder.label] * len(names))
-        digest.update(os.fsencode("\0".join([folder.prefix[len(top.prefix) :], *names, ""])))
-    if not paths:
-        raise ValueError(
-            f"{root}: no images in folders named 0_real or 1_fake (or GenImage's nature or ai)"
-        )
-    if unlabelled:
-        monitor.warn(f"ignored {unlabelled} image(s) outside class folders, such as {example}")
-    if single:
-        starts = {Path(os.path.abspath(root)).name: 0}  # noqa: PTH100 (a link keeps its name)
-    ranges = map(range, starts.values(), [*starts.values(), len(paths)][1:])
-    sets = dict(zip(starts, ranges, strict=True))
-    return Labelled(paths, np.frombuffer(labels, np.int8), sets, digest.hexdigest())
+def _extend(paths: Paths, entries: Iterable[str | Entry], if_empty: str) -> None:
+    before = len(paths)
+    for entry in entries:
+        paths.append(entry)
+    if len(paths) == before:
+        raise ValueError(if_empty)
 
 
-def require_both_classes(images: Labelled, root: PathLike) -> None:
-    if missing := {REAL, FAKE} - set(np.unique(images.labels).tolist()):
-        raise ValueError(f"{root}: no {CLASS_NAMES[missing.pop()]} images; both classes are needed")
+def _expand(path: str) -> Iterable[str | Entry]:
+    if os.path.isdir(path):  # noqa: PTH112
+        return _below(path)
+    return [path] if archive_stem(path) is None else _inside(path)
 
 
-def _top(root: PathLike) -> _Folder:
-    return _Folder("" if Path(root) == Path() else f"{Path(root)}/".replace("//", "/"))
+def _expand_listed(path: str) -> Iterator[str | Entry]:
+    """A line with an image's extension costs no call, and an empty folder is one failed line."""
+    entries = iter([path] if path.lower().endswith(SUFFIXES) else _expand(path))
+    yield next(entries, None) or Entry(path, None, "no images in it")
+    yield from entries
 
 
-def _walk(
-    folder: _Folder, split: str | None = None, above: tuple[tuple[int, int], ...] = ()
-) -> Iterator[tuple[_Folder, list[str]]]:
-    """Runs of neighbouring images, in path order. Only folders and links cost a `stat`."""
-    status = Path(folder.prefix).stat()
-    identity = status.st_dev, status.st_ino
-    if identity in above:  # a link back to a parent
-        return
-    with os.scandir(folder.prefix or ".") as scan:
-        entries = sorted(
-            (entry.name, _is_folder(entry))
-            for entry in scan
-            if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER
-        )
-    children = {name.lower() for name, is_folder in entries if is_folder}
-    has_splits = split is not None and folder.label is None and children >= _SPLITS
-    for is_folder, run in groupby(entries, key=lambda entry: entry[1]):
-        if not is_folder:
-            if names := [name for name, _ in run if is_image(folder.prefix + name)]:
-                yield folder, names
-            continue
-        for name, _ in run:
-            if not has_splits:
-                yield from _walk(folder.child(name), split, (*above, identity))
-            elif name.lower() == split:  # a split names no set
-                inside = folder._replace(prefix=f"{folder.prefix}{name}/")
-                yield from _walk(inside, split, (*above, identity))
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
+def _below(folder: str, above: tuple[Identity, ...] = ()) -> Iterator[str | Entry]:
     try:
-        return entry.is_dir()
-    except OSError:  # a link to itself
-        return False
+        if (identity := identity_of(folder)) in above:  # a link back to a parent
+            return
+        for path, kind in scan(folder):
+            if kind is Kind.IMAGE:
+                yield path
+            elif kind is Kind.FOLDER:
+                yield from _below(path, (*above, identity))
+            elif kind is Kind.ARCHIVE:
+                yield from _inside(path)
+    except OSError as error:
+        yield Entry(folder, None, why_unlisted(folder, error))
+
+
+def _inside(archive: str) -> Iterator[Entry]:
+    images, _, fault = list_archive(archive)
+    yield from images
+    if fault:
+        yield Entry(archive, None, fault)
+
+
+def _read_list(source: PathLike) -> Iterator[str]:
+    """The paths in a text file, or on standard input for `-`."""
+    file: IO[bytes] = sys.stdin.buffer if source == "-" else Path(source).open("rb")  # noqa: SIM115
+    if source == "-" or not file.seekable():
+        file = io.BytesIO(file.read())
+    with as_text(file) as text:
+        try:
+            while line := text.readline(_LONGEST_PATH + 1):
+                if "\0" in line or len(line) > _LONGEST_PATH:
+                    raise UnicodeError
+                if line.strip():
+                    yield _as_meant(line.removesuffix("\n"))
+        except UnicodeError:
+            raise ValueError(f"{source}: not a text file with one path on each line") from None
+
+
+def _as_meant(line: str) -> str:
+    """Windows quotes and pads paths, and writes backslashes. A file may be named so too."""
+    plain = line.strip().strip("\ufeff").strip('"').replace("\\", "/")
+    return line if plain == line or not plain or os.path.lexists(line) else plain

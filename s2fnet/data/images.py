@@ -1,26 +1,49 @@
 """Image files to pixels, as they are stored: no resizing, no rotation, no colour management."""
 
+import io
 import os
+import re
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, Any
 
 from PIL import Image, PngImagePlugin, UnidentifiedImageError
 from torch import Tensor
 
 from s2f_kernels.pixels import from_pillow
+from s2fnet.runtime.settings import PathLike
 
 MAX_PIXELS = 256_000_000
 
 # Pillow knows more, but some of those start other programs, and some match almost any file.
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM")
-SUFFIXES = (
-    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".avif", ".heic", ".heif"),
-    *(".tif", ".tiff", ".bmp", ".gif", ".jp2", ".ppm", ".pgm"),
+_READ_SUFFIXES = (
+    *(".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".avif", ".heic"),
+    *(".heif", ".hif", ".tif", ".tiff", ".bmp", ".gif", ".jp2", ".j2k", ".jpf", ".jpx"),
+    *(".ppm", ".pgm", ".pbm", ".pnm"),
 )
+# Pictures that we cannot read are counted and named all the same.
+_RAW_SUFFIXES = (
+    *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".sr2", ".srf", ".raf", ".orf"),
+    *(".rw2", ".rwl", ".pef", ".srw", ".x3f", ".3fr", ".iiq", ".erf", ".kdc", ".mrw"),
+)
+_UNREAD_SUFFIXES = (
+    *(".jxl", ".jxr", ".psd", ".psb", ".xcf", ".exr", ".hdr", ".pfm", ".tga", ".qoi", ".dds"),
+    *(".pcx", ".sgi", ".dcm", ".bpg"),
+)
+SUFFIXES = (*_READ_SUFFIXES, *_RAW_SUFFIXES, *_UNREAD_SUFFIXES)
+
+_RAW = "a camera's raw file, not a finished picture; develop it first"
+_REFUSED_HEADERS = {
+    rb"\xff\x0a|\0\0\0\x0cJXL ": "JPEG XL, which Pillow does not decode; convert it to PNG",
+    # Pillow would take Canon's CR2 for a TIFF, and give its preview.
+    rb"II\*\0....CR|....ftypcrx |FUJIFILMCCD|IIR[OS]\x08\0|IIU\0": _RAW,
+}
+
+Encoded = bytes | bytearray | memoryview | IO[bytes]
 
 _RAISING_LIMITS = threading.RLock()
 # A child must inherit neither another thread's hold on the lock nor its raised limits.
@@ -42,12 +65,46 @@ class ImageError(ValueError):
         return f"{self.path}: {self.cause}"
 
 
-def read_image(path: str | os.PathLike[str]) -> Tensor:
-    """uint8 [3,H,W] of a file's first frame. Its content decides the format, not its name.
+def read_image(path: PathLike | Encoded) -> Tensor:
+    """uint8 [3,H,W] of the first frame of a file, given by its path, as bytes, or open.
 
-    Raises OSError if the file cannot be opened, and ImageError if it cannot be decoded.
+    Its content decides the format, not its name. Raises OSError if the file cannot be opened, and
+    ImageError if it cannot be decoded.
     """
-    return decode(os.fspath(path))[0]
+    return read_named(path, "the image")
+
+
+def read_named(source: PathLike | Encoded, nameless: str) -> Tensor:
+    """An error calls the source `nameless` if it has no name of its own."""
+    if isinstance(source, str | os.PathLike):
+        with open_file(name := os.fspath(source)) as file:
+            return decode(file, name)[0]
+    own = getattr(source, "name", None)
+    name = own if isinstance(own, str) else nameless
+    return decode(io.BytesIO(_bytes_of(source, name)), name)[0]
+
+
+def _bytes_of(source: Any, name: str) -> bytes:
+    """Of an open file: from where it stands if an image starts there, and else from its start."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
+        kind = type(source).__name__
+        raise TypeError(f"{name} must be a path, bytes or a file opened with 'rb', got {kind}")
+    if not (hasattr(source, "seekable") and source.seekable()):
+        return source.read()
+    position, data = source.tell(), source.read()
+    if position and not has_image_header(io.BytesIO(data)):
+        source.seek(0)
+        data = source.read()
+    source.seek(position)
+    return data
+
+
+def open_file(path: str) -> IO[bytes]:
+    if not stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116 (opening a pipe would wait for ever)
+        raise ImageError(path, "not a regular file")
+    return open(path, "rb")  # noqa: PTH123
 
 
 @contextmanager
@@ -63,62 +120,93 @@ def _raised_limits() -> Iterator[None]:
             Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = pixels, text
 
 
-def _open(file: str | BinaryIO) -> Image.Image:
-    """Reads the header alone."""
+def read_header(file: IO[bytes]) -> Image.Image:
     with suppress(UnidentifiedImageError), _raised_limits():
         return Image.open(file, formats=FORMATS)
     # Loaded at first need, so that `make gpu-report` runs in an environment without it.
-    import pillow_heif
+    from pillow_heif import HeifImageFile, is_supported
 
-    pillow_heif.register_heif_opener()
-    with _raised_limits():
-        return Image.open(file, formats=["HEIF"])
+    file.seek(0)
+    if is_supported(file):
+        with suppress(SyntaxError):
+            return HeifImageFile(file)
+    raise UnidentifiedImageError
 
 
-def decoded_image(file: BinaryIO) -> Image.Image:
+def format_of(image: Image.Image) -> str:
+    return "JPEG" if image.format == "MPO" else str(image.format)
+
+
+def decode(
+    file: IO[bytes], name: str, make_room: Callable[[int], object] = int
+) -> tuple[Tensor, str]:
+    """A file's pixels, and the name of its format. `make_room` first hears how many there are."""
+    start = file.read(16)
+    if cause := _refusal(start) if start else "the file is empty":
+        raise ImageError(name, cause)
+    try:
+        return _decode(file, make_room)
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ImageError(name, f"larger than the limit of {MAX_PIXELS // 10**6} MP") from None
+    except UnidentifiedImageError:
+        raise ImageError(name, _why_unidentified(start, name)) from None
+    except Exception as error:  # the decoders share no error class
+        cause = str(error).strip() or type(error).__name__
+        raise ImageError(name, f"cannot be decoded: {cause}") from error
+
+
+def _decode(file: IO[bytes], make_room: Callable[[int], object]) -> tuple[Tensor, str]:
     """Decodes outside the lock, unless Pillow's decoder looks at a limit again."""
     with _RAISING_LIMITS:
-        image, usual_limit = _open(file), Image.MAX_IMAGE_PIXELS or MAX_PIXELS
-    if image.width * image.height > MAX_PIXELS:
+        image, usual_limit = read_header(file), Image.MAX_IMAGE_PIXELS or MAX_PIXELS
+    if (pixels := image.width * image.height) > MAX_PIXELS:
         raise Image.DecompressionBombError
-    if image.format != "TIFF" or image.width * image.height <= usual_limit:  # or it would warn
+    make_room(pixels)
+    if image.format != "TIFF" or pixels <= usual_limit:  # or it would warn
         try:
-            image.load()
-            return image
+            return from_pillow(image), format_of(image)
         except Exception:  # perhaps a large AVIF, or a PNG with long text after its pixels
-            image = _open(file)
+            image = read_header(file)
     with _raised_limits():
-        image.load()
-    return image
+        return from_pillow(image), format_of(image)
 
 
-def decode(path: str) -> tuple[Tensor, str]:
-    """A file's pixels, and the name of its format."""
-    status = Path(path).stat()
-    if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
-        raise ImageError(path, "not a regular file")
-    if not status.st_size:
-        raise ImageError(path, "the file is empty")
-    with open(path, "rb") as file:  # noqa: PTH123
-        try:
-            image = decoded_image(file)
-            return from_pillow(image), "JPEG" if image.format == "MPO" else str(image.format)
-        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-            raise ImageError(path, f"larger than the limit of {MAX_PIXELS // 10**6} MP") from None
-        except UnidentifiedImageError:
-            raise ImageError(path, "not an image, or its header is damaged") from None
-        except Exception as error:  # the decoders share no error class
-            raise ImageError(path, f"cannot be decoded: {str(error).strip()}") from error
+def _refusal(start: bytes) -> str | None:
+    causes = (c for header, c in _REFUSED_HEADERS.items() if re.match(header, start, re.DOTALL))
+    return next(causes, None)
+
+
+def _why_unidentified(start: bytes, name: str) -> str:
+    suffix = Path(name).suffix.lower()
+    if suffix in _RAW_SUFFIXES:
+        return _RAW
+    if suffix in _UNREAD_SUFFIXES:
+        return f"the format {suffix[1:].upper()} is not supported; convert it to PNG"
+    if start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        return "a TIFF that is damaged, or of a depth, sign or layout that Pillow does not read"
+    return "not an image, or its header is damaged"
+
+
+def has_image_header(file: IO[bytes]) -> bool:
+    try:
+        return bool(_refusal(file.read(16)) or read_header(file))
+    except Exception as error:
+        return isinstance(error, Image.DecompressionBombError)
 
 
 def is_image(path: str) -> bool:
     """Whether a file in a folder is meant as an image: by its extension, or else its header."""
     if path.lower().endswith(SUFFIXES):
         return True
-    if not Path(path).is_file():
-        return False
     try:
-        _open(path).close()
-    except Exception as error:
-        return isinstance(error, Image.DecompressionBombError)
-    return True
+        with open_file(path) as file:
+            return has_image_header(file)
+    except (OSError, ImageError):
+        return False
+
+
+def cause_of(error: Exception) -> str:
+    """What went wrong with a file, without its name."""
+    if isinstance(error, ImageError):
+        return error.cause
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__

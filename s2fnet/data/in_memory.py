@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
@@ -12,15 +13,22 @@ from torch import Tensor
 from s2f_kernels.checks import check_tensor
 from s2f_kernels.nn import Smash
 from s2fnet.data.batch import Batch
-from s2fnet.data.images import read_image
+from s2fnet.data.images import Encoded, read_named
 from s2fnet.runtime.settings import PathLike
 
-ImageLike = PathLike | Image | Tensor
+ImageLike = PathLike | Encoded | Image | Tensor | np.ndarray
 
 
 def as_many(images: Any) -> Iterable[ImageLike]:
-    single = isinstance(images, str | os.PathLike | Image)
-    return [images] if single or (isinstance(images, Tensor) and images.ndim != 4) else images
+    if isinstance(images, Tensor | np.ndarray):
+        is_many = images.ndim == 4 or (isinstance(images, np.ndarray) and images.dtype.kind in "OU")
+        return images if is_many else [images]
+    return [images] if isinstance(images, Image) or _is_file(images) else images
+
+
+def _is_file(image: object) -> bool:
+    kinds = str | os.PathLike | bytes | bytearray | memoryview
+    return isinstance(image, kinds) or hasattr(image, "read")
 
 
 def batches_of(images: Iterable[ImageLike], transform: Smash, size: int) -> Iterator[Batch]:
@@ -30,10 +38,16 @@ def batches_of(images: Iterable[ImageLike], transform: Smash, size: int) -> Iter
         yield Batch(torch.stack([view.to(device) for view in views.values()]), list(views))
 
 
-def _views_of(index: int, image: ImageLike, transform: Smash) -> Tensor:
+def _views_of(index: int, image: Any, transform: Smash) -> Tensor:
     name = f"images[{index}]"
-    if isinstance(image, str | os.PathLike):
-        name, image = os.fspath(image), read_image(image)
+    if _is_file(image):
+        name = os.fspath(image) if isinstance(image, str | os.PathLike) else name
+        image = read_named(image, name)
+    elif isinstance(image, np.ndarray):
+        if image.dtype != np.uint8 or image.shape[2:] != (3,):
+            found = f"{image.dtype} of shape {list(image.shape)}"
+            raise ValueError(f"{name} must be a uint8 array of shape [H, W, 3], got {found}")
+        image = torch.from_numpy(np.require(image, requirements=["C", "W"])).permute(2, 0, 1)
     elif not isinstance(image, Image):
         check_tensor(name, image, (3, "H", "W"), (torch.uint8,))
     try:

@@ -1,41 +1,39 @@
 """Decoding and transforming files in worker processes, while the model computes."""
 
-import multiprocessing
-import os
-import signal
-import threading
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field
 
-import joblib
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch import Tensor
 
+from s2fnet.data.archives import Reader
 from s2fnet.data.batch import Batch, Skipped, Transform
-from s2fnet.data.folders import Paths
-from s2fnet.data.images import ImageError, decode
-from s2fnet.memory import return_freed_memory
-from s2fnet.runtime.devices import CPU, made_current
+from s2fnet.data.images import cause_of, decode
+from s2fnet.data.paths import Entry, Paths
+from s2fnet.data.workers import Bench, default_workers, made_by_workers
+from s2fnet.runtime.devices import CPU
+from s2fnet.runtime.randomness import seeded
 from s2fnet.runtime.settings import require
 
 
 @dataclass
-class Batches(Dataset[Batch]):
+class Batches:
     """The files `order`, in batches of `size`, each file through all `transforms`.
 
-    A process of a group takes `share` of every batch. Transforms that draw from torch's generator
-    need a `seed`: their draws then depend on it and the batch alone, and not on the worker.
+    A process of a group takes `share` of every batch. Transforms that draw random numbers need a
+    `seed`: their draws then depend on it and the batch alone, and not on the worker.
     """
 
     paths: Paths
-    order: np.ndarray
+    order: np.ndarray | range
     size: int
     transforms: Sequence[Transform]
     seed: tuple[int, ...] = ()
     share: slice | None = None
+    _reader: Reader = field(default_factory=Reader, init=False)
 
     def __post_init__(self) -> None:
         require(self.size > 0, "batch_size", "positive", self.size)
@@ -45,92 +43,71 @@ class Batches(Dataset[Batch]):
 
     def span(self, number: int) -> np.ndarray:
         """The files of a batch, over all processes."""
-        return self.order[number * self.size : (number + 1) * self.size]
+        return np.asarray(self.order[number * self.size : (number + 1) * self.size])
 
-    def __getitem__(self, number: int) -> Batch:
+    def name_of(self, index: int) -> str:
+        return self.paths[index]
+
+    def make(self, number: int, bench: Bench, fatal: Mapping[int, str]) -> Batch:
         items, indices, formats, skipped = [], [], [], []
-        with self._seeded(number):
+        with seeded(number, *self.seed) if self.seed else nullcontext():
             for index in self.span(number)[self.share or slice(None)].tolist():
-                path = self.paths[index]
-                try:
-                    item, file_format = decode(path)
-                    for transform in self.transforms:
-                        item = transform(item)
-                except (OSError, ValueError) as error:
-                    skipped.append(Skipped(path, _cause(error)))
-                    continue
+                entry = self.paths.entry(index)
+                entry = entry._replace(fault=fatal[index]) if index in fatal else entry
+                with bench.reading(index) as make_room:
+                    try:
+                        item, file_format = self._read(entry, make_room)
+                    except (OSError, ValueError, MemoryError) as error:
+                        skipped.append(Skipped(index, entry.path, cause_of(error)))
+                        continue
                 items.append(item)
                 indices.append(index)
                 formats.append(file_format)
-        return Batch(default_collate(items) if items else torch.empty(0), indices, formats, skipped)
+        return Batch(_stacked(items), indices, formats, skipped)
+
+    def _read(self, entry: Entry, make_room: Callable[[int], object]) -> tuple[Tensor, str]:
+        with self._reader.open(entry) as file:
+            item, file_format = decode(file, entry.path, make_room)
+        for transform in self.transforms:
+            item = transform(item)
+        return item, file_format
 
     def load(
-        self, workers: int | None, device: torch.device = CPU, start: int = 0
+        self,
+        workers: int | None,
+        device: torch.device = CPU,
+        numbers: range | None = None,
+        on_death: Callable[[str], None] | None = None,
     ) -> Generator[Batch, None, None]:
-        """The batches from `start` on, in order, ready to be copied to `device`."""
-        workers = _available_workers() if workers is None else workers
+        """The batches `numbers`, or all, in order and ready to be copied to `device`.
+
+        A worker's death raises WorkerDied, unless `on_death` is there to be told.
+        """
+        workers = default_workers() if workers is None else workers
         require(workers >= 0, "num_workers", "0 or more", workers)
-        numbers, for_gpu = range(start, len(self)), device.type == "cuda"
-        return_freed_memory()
-        loader = DataLoader(
-            self,
-            batch_size=None,
-            sampler=numbers,
-            num_workers=min(workers, len(numbers)) if len(numbers) > 1 else 0,
-            collate_fn=_unchanged,
-            pin_memory=for_gpu,
-            worker_init_fn=_obey_only_the_parent if for_gpu else _yield_to_the_model,
-            generator=torch.Generator(),  # or it would draw from the caller's
-        )
-        with made_current(device):
-            loaded = iter(loader)
-        while True:
-            with made_current(device):  # but not between batches, when the caller's code runs
-                batch = next(loaded, None)
-            if batch is None:
-                return
+        numbers = range(len(self)) if numbers is None else numbers
+        if not workers:
+            with Reader() as self._reader:
+                yield from (self.make(number, Bench(), {}) for number in numbers)
+            return
+        made = made_by_workers(self, numbers, min(workers, len(numbers)), device, on_death)
+        with closing(made):
+            yield from _one_ahead(made) if device.type == "cuda" else made
+
+
+def _stacked(items: list[Tensor]) -> Tensor:
+    kinds = {f"{list(i.shape)}" if isinstance(i, Tensor) else type(i).__name__ for i in items}
+    if len(kinds) > 1 or not all(isinstance(item, Tensor) for item in items):
+        found = " and ".join(sorted(kinds))
+        raise TypeError(f"transform must return tensors of one shape, got {found}")
+    return torch.stack(items) if items else torch.empty(0, device="cpu")
+
+
+def _one_ahead(batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+    """Copying a batch takes about as long as launching a GPU's step, so a thread does it."""
+    batch = next(batches, None)  # forks the workers from the caller's thread
+    with ThreadPoolExecutor(1) as thread:
+        while batch is not None:
+            following = thread.submit(next, batches, None)
             yield batch
-
-    @contextmanager
-    def _seeded(self, number: int) -> Iterator[None]:
-        with torch.random.fork_rng(devices=[], enabled=bool(self.seed)):
-            if self.seed:
-                seed = np.random.SeedSequence([number, *self.seed]).generate_state(1).item()
-                torch.default_generator.manual_seed(seed)
-            yield
-
-
-def _available_workers() -> int:
-    if multiprocessing.current_process().daemon:  # a Pool's worker may have no children
-        return 0
-    return max(joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, ImageError):
-        return error.cause
-    return getattr(error, "strerror", None) or str(error)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _yield_to_the_model(worker: int) -> None:
-    """The model's threads wait for each other, so a worker that displaces one stalls them all."""
-    os.nice(19)
-    _obey_only_the_parent(worker)
-
-
-def _obey_only_the_parent(_: int) -> None:
-    """A terminal or a scheduler signals every process, but the parent still has a step to end."""
-    signals, parent = {signal.SIGINT, signal.SIGTERM}, multiprocessing.parent_process()
-    assert parent is not None
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-
-    def wait() -> None:
-        while signal.sigwaitinfo(signals).si_pid != parent.pid:
-            pass
-        os._exit(0)
-
-    threading.Thread(target=wait, daemon=True).start()
+            batch = following.result()

@@ -26,6 +26,12 @@ def load(path: PathLike, fused: bool = True) -> Detector:
     """
     with naming(path):
         content, metadata = read_stored(path)
+        if formats.is_bare(content, metadata):
+            raise ValueError(
+                "the weights of a module of your own, or of an edited model, and nothing says what "
+                "network they are for: build it, and call its load_state_dict with "
+                "safetensors.torch.load_file of the run's model file"
+            )
         if "format_version" in metadata:
             model = restore(formats.checkpoint_config(metadata, content), content, fused)
         elif formats.is_training_state(content):
@@ -48,13 +54,9 @@ def save(model: nn.Module, path: PathLike) -> None:
     with naming(path):
         if suffix not in (".safetensors", *_PTH_SUFFIXES):
             raise ValueError("the name must end in .safetensors or .pth")
-        try:
-            restored = restore(config, state)
-        except ValueError as error:
-            raise _edited(str(error)) from None
-        check_finite(restored)
-        if edit := first_edit(detector, restored):
+        if edit := edit_of(detector):
             raise _edited(edit)
+        check_finite(restore(config, state))  # in float32, as `load` would
         public = public_content(config, state) if suffix in _PTH_SUFFIXES else None
     with atomic_write(path) as draft, draft.open("wb") as file:
         if public is None:
@@ -63,10 +65,31 @@ def save(model: nn.Module, path: PathLike) -> None:
             torch.save(public, file)
 
 
-def _unwrapped(model: nn.Module) -> Detector:
+def save_bare(model: nn.Module, path: PathLike) -> None:
+    """Writes any module's state dict as safetensors, marked so that `load` refuses it."""
+    with atomic_write(path) as draft:
+        draft.write_bytes(formats.bare_bytes(_copy_of_weights(model)))
+
+
+def edit_of(model: Detector) -> str | None:
+    """Why the model's config and weights would not bring it back, if they would not."""
+    try:
+        stock = restore(model.config, _copy_of_weights(model))
+    except ValueError as error:
+        return str(error)
+    return first_edit(model, stock)
+
+
+def inside_wrappers(model: nn.Module) -> nn.Module:
+    """One of our models, out of DDP, DataParallel or torch.compile. Any other stays as it is."""
     inner = model
     while not isinstance(inner, Detector) and list(inner._modules) in _WRAPPED_AS:
         inner = next(inner.children())
+    return inner if isinstance(inner, Detector) else model
+
+
+def _unwrapped(model: nn.Module) -> Detector:
+    inner = inside_wrappers(model)
     if not isinstance(inner, Detector):
         raise TypeError(
             f"model must be one S2FNet or PatchCraft, got {type(inner).__name__}: "
@@ -75,11 +98,12 @@ def _unwrapped(model: nn.Module) -> Detector:
     return inner
 
 
-def _copy_of_weights(model: Detector) -> formats.State:
+def _copy_of_weights(model: nn.Module) -> formats.State:
     """safetensors takes neither other strides nor tensors that two layers share."""
     return {
         key: value.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for key, value in model.state_dict().items()
+        if isinstance(value, torch.Tensor)
     }
 
 

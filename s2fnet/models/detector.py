@@ -77,7 +77,11 @@ class Detector(nn.Module):
         return Smash(config.patch, config.grid, config.count, self.rich_descending, seed)
 
     def predict(self, images: ImageLike | Iterable[ImageLike], seed: int | None = SEED) -> Tensor:
-        """Fake probabilities [B] of paths, PIL images or uint8 [3,H,W] tensors, as in eval mode."""
+        """Fake probabilities [B], as in eval mode.
+
+        An image is a path, encoded bytes, a binary file, a PIL image, or uint8 RGB pixels: a
+        [3,H,W] tensor or an H×W×3 array.
+        """
         batches = batches_of(as_many(images), self.transform(seed), _PREDICT_BATCH)
         logits = [batch.data for batch in infer(self, batches, "images[{}]".format)]
         scores = torch.cat(logits).sigmoid() if logits else torch.empty(0)

@@ -18,6 +18,8 @@ TRAINING_STATE_VERSION = 2
 # Spelled out, so that a new field of the config leaves the checksums of stored files valid.
 _CHECKED_ENTRIES = ("variant", "groups", "lfa", "channels", "size", "grid", "count")
 
+_BARE = {"s2fnet": "a bare state dict"}
+
 State = Mapping[str, Tensor]
 
 
@@ -26,6 +28,16 @@ def checkpoint_bytes(config: ModelConfig, state: State) -> bytes:
     metadata = {name: str(value) for name, value in entries.items()}
     metadata["sha256"] = _checksum(metadata, state)
     return safetensors.torch.save(dict(state), metadata)
+
+
+def bare_bytes(state: State) -> bytes:
+    return safetensors.torch.save(dict(state), _BARE)
+
+
+def is_bare(content: Any, metadata: Mapping[str, str]) -> bool:
+    """Whether `train` wrote these weights for a model that no config describes."""
+    undescribed = is_training_state(content) and content.get("config", {}) is None
+    return undescribed or _BARE.items() <= metadata.items()
 
 
 def checkpoint_config(metadata: Mapping[str, str], state: State) -> ModelConfig:
@@ -75,7 +87,8 @@ def current_training_state(state: dict[str, Any]) -> dict[str, Any]:
         network = {"variant": variant, "groups": old["groups"], "lfa": old["lfa"]}
         patches = {"size": patch * grid, "grid": grid, "count": count}
         state["config"] = network | patches | _implied_by_version_1(variant)
-    return state
+    # `reading` says by which release's rules the run finds its files.
+    return {"reading": 1, "layers": None} | state
 
 
 def _implied_by_version_1(variant: str | None) -> dict[str, Any]:
@@ -100,8 +113,12 @@ def _parsed(name: str, value: object, kind: object) -> int | str:
 def _checksum(metadata: Mapping[str, str], state: State) -> str:
     """Of the config's entries and of every tensor. Others may add metadata of their own."""
     described = {name: metadata[name] for name in _CHECKED_ENTRIES if name in metadata}
+    return digest_of(described, state)
+
+
+def digest_of(described: object, state: State) -> str:
     shapes = {key: [str(value.dtype), list(value.shape)] for key, value in state.items()}
     digest = hashlib.sha256(json.dumps([described, shapes], sort_keys=True).encode())
     for key in sorted(state):
-        digest.update(state[key].reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(state[key].cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

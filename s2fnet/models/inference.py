@@ -21,11 +21,23 @@ Output = Callable[[Any, Tensor], Tensor]  # from a model and views
 
 
 def logits_of(model: nn.Module, views: Tensor) -> Tensor:
-    return model(views)[:, 0]
+    """[B], from a model that returns [B,1] or [B]."""
+    logits, count = model(views), len(views)
+    if not isinstance(logits, Tensor) or logits.shape not in ((count, 1), (count,)):
+        found = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ValueError(f"the model must return a logit per image, [{count}, 1], got {found}")
+    return logits.squeeze(1) if logits.ndim == 2 else logits
+
+
+def runs_fused(model: Any, device: torch.device) -> bool:
+    """False for a user's own module, which may call torch's layers."""
+    return hasattr(model, "runs_fused") and model.runs_fused(device)
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next(model.parameters()).device
+    if (parameter := next(model.parameters(), None)) is None:
+        raise ValueError(f"the model, a {type(model).__name__}, has no parameters")
+    return parameter.device
 
 
 def infer(
@@ -48,7 +60,7 @@ def infer(
         if not batch.indices:
             return batch, None
         evaluating = in_eval_mode(model)
-        exact = float32_mode(precision, device, evaluating.runs_fused(device))
+        exact = float32_mode(precision, device, runs_fused(evaluating, device))
         with made_current(device), torch.no_grad():
             views = batch.data.to(device, non_blocking=True)
             if len(views) < pad_to:

@@ -1,16 +1,27 @@
 """The paper's figures. Each `plot_*` returns a Matplotlib figure, and needs no display."""
 
-import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from numpy.typing import ArrayLike
+from PIL import ExifTags, Image
 
 from s2fnet.runtime.files import atomic_write
+from s2fnet.runtime.outputs import Output, check_outputs
+from s2fnet.runtime.settings import PathLike
 from s2fnet.runtime.text import printable
 
 CLASS_COLOURS = ("#0072b2", "#d55e00")  # real and fake; colour-blind readers can tell them apart
+
+# Matplotlib names itself in most formats, and we do so for it in the rest.
+_SIGNATURE, _SIGNED = "Matplotlib version", re.compile(rb"Matplotlib(?: v|, PGF)")
+_UNSIGNED_FORMATS = ("jpg", "jpeg", "tif", "tiff", "webp", "avif", "gif")
 
 
 def new_figure(width: float, height: float) -> Figure:
@@ -33,7 +44,23 @@ def diverging(limit: float) -> dict[str, object]:
     return {"cmap": "RdBu_r", "vmin": -(limit or 1), "vmax": limit or 1}
 
 
-def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
+def check_figure_path(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
+    """A figure replaces only an earlier figure, which a photograph of the same format is not."""
+    check_outputs([Output(path, "a figure", _SIGNED.search)], inputs)
+    if (kind := _format_of(path)) not in (known := FigureCanvasBase.get_supported_filetypes()):
+        raise ValueError(f"{path}: the format {kind!r} is not supported; use {', '.join(known)}")
+
+
+def _format_of(path: PathLike) -> str:
+    return Path(path).suffix[1:].lower() or "png"
+
+
+def save_figure(figure: Figure, path: PathLike) -> None:
     """The extension chooses the format."""
+    check_figure_path(path)
+    options: dict[str, Any] = {"format": _format_of(path)}
+    if options["format"] in _UNSIGNED_FORMATS:
+        (exif := Image.Exif())[ExifTags.Base.Software] = _SIGNATURE
+        options["pil_kwargs"] = {"exif": exif.tobytes(), "comment": _SIGNATURE}
     with atomic_write(path) as draft:
-        figure.savefig(draft, format=draft.suffix[1:] if draft.suffix != ".partial" else "png")
+        figure.savefig(draft, **options)

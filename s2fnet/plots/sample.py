@@ -5,8 +5,10 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from s2fnet.data.batch import Transform
-from s2fnet.data.folders import FAKE, REAL, find_labelled
+from s2fnet.data.classes import FAKE, REAL
+from s2fnet.data.labelled import find_labelled
 from s2fnet.data.loader import Batches
+from s2fnet.data.splits import asked_for
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.settings import PLOTTED_IMAGES, SEED, PathLike, require
 
@@ -23,15 +25,18 @@ class Sample:
         seed: int = SEED,
         num_workers: int | None = None,
         monitor: Monitor = LOG,
+        split: str | None = None,
     ) -> None:
         require(limit > 0, "limit", "positive", limit)
         self.root, self.seed, self.num_workers, self.monitor = root, seed, num_workers, monitor
-        images, random = find_labelled(root, "val", monitor), np.random.RandomState(seed)
+        images, random = find_labelled(root, asked_for(split), monitor), np.random.RandomState(seed)
+        monitor.note(images.describe(root))
         self.paths = images.paths
         self.groups: dict[int, Group] = {}
-        for name, span in images.sets.items():
+        for name in images.sets:
+            own = images.members(name)
             for label in (REAL, FAKE):
-                members = span.start + np.flatnonzero(images.labels[span] == label)
+                members = own[images.labels[own] == label]
                 chosen = random.permutation(members)[:limit].tolist()
                 self.groups |= dict.fromkeys(chosen, (name, label))
         self.order = np.array(sorted(self.groups))
@@ -41,7 +46,8 @@ class Sample:
         sums: dict[Group, np.ndarray] = {}
         counts = Counter[Group]()
         self.monitor.begin("Reading", len(self.order))
-        for batch in Batches(self.paths, self.order, 8, [transform]).load(self.num_workers):
+        batches = Batches(self.paths, self.order, 8, [transform])
+        for batch in batches.load(self.num_workers, on_death=self.monitor.warn):
             batch.report(self.monitor)
             for index, values in zip(batch.indices, batch.data.double().numpy(), strict=True):
                 group = self.groups[index]

@@ -23,5 +23,9 @@ class Monitor:
     def skip(self, path: str, cause: str) -> None:
         self.warn(f"skipped {path}: {cause}")
 
+    def miss(self, path: str, cause: str) -> None:
+        """A set, a folder or an archive cannot be read, so an unknown number of images is lost."""
+        self.skip(path, cause)
+
 
 LOG = Monitor()

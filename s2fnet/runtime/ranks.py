@@ -1,9 +1,13 @@
 """The processes that torchrun started, or else this one alone."""
 
+import functools
+import itertools
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +17,10 @@ from torch import Tensor
 from s2fnet.runtime.monitor import Monitor
 
 Result = TypeVar("Result")
+
+_FORESEEN = (OSError, ValueError, TypeError, ArithmeticError)
+_PATIENCE = timedelta(days=1)  # the others wait while the first lists a million files
+_JOBS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -42,19 +50,20 @@ class Ranks:
         if self.size == 1:
             return [function()]
         outcomes: list[Any] = [None] * self.size
-        try:
-            outcome: Result | Exception = function()
-        except (OSError, ValueError, FloatingPointError) as error:
-            outcome = error
-        dist.all_gather_object(outcomes, outcome, group=self.host)
-        for outcome in outcomes:
-            if isinstance(outcome, Exception):
-                raise outcome
-        return outcomes
+        dist.all_gather_object(outcomes, _outcome(function), group=self.host)
+        return _results(outcomes)
 
     def leader(self, function: Callable[[], Result]) -> Result:
         """Runs in the first process alone. All get the result, or the error."""
-        return self.each(function if self.leads else lambda: None)[0]  # type: ignore[arg-type,return-value]
+        if self.size == 1:
+            return function()
+        outcomes = [_outcome(function) if self.leads else None]
+        dist.broadcast_object_list(outcomes, src=0, group=self.host)
+        return _results(outcomes)[0]
+
+    def require_agreement(self, value: object, message: str) -> None:
+        if any(other != value for other in self.each(lambda: value)):
+            raise ValueError(message)
 
     def follow_leader(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
@@ -80,17 +89,44 @@ class Ranks:
 ALONE = Ranks()
 
 
+def _outcome(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except _FORESEEN as error:
+        return error
+
+
+def _results(outcomes: list[Any]) -> list[Any]:
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
+
+
+@functools.cache
+def _meeting_place() -> tuple[Any, int, int]:
+    return next(dist.rendezvous("env://"))
+
+
 @contextmanager
 def join_ranks(device: torch.device) -> Iterator[Ranks]:
-    """A GPU must be the current one already."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield ALONE
-        return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
-    finally:
-        dist.destroy_process_group()
+    """A GPU must be the current one already. A group that the program made is used, and left."""
+    with ExitStack() as stack:
+        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            store, rank, size = _meeting_place()
+            # Or a second job would find the addresses that the first one left there.
+            job = f"s2fnet/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_JOBS)}"
+            backend, hook = "nccl" if device.type == "cuda" else "gloo", sys.excepthook
+            store = dist.PrefixStore(job, store)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+            sys.excepthook = hook
+            stack.callback(dist.destroy_process_group)
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            yield ALONE
+            return
+        host = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        stack.callback(dist.destroy_process_group, host)
+        yield Ranks(dist.get_rank(), dist.get_world_size(), host)
 
 
 @dataclass
@@ -121,3 +157,8 @@ class RankMonitor(Monitor):
         if path not in self.named:
             self.named.add(path)
             self.inner.skip(path, cause)
+
+    def miss(self, path: str, cause: str) -> None:
+        if self.ranks.leads and path not in self.named:
+            self.named.add(path)
+            self.inner.miss(path, cause)

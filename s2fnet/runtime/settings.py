@@ -1,16 +1,24 @@
 """The jobs' choices and defaults. No torch here, so that `--help` can show them at once."""
 
 import os
+import re
 from typing import Literal, get_args
 
 PathLike = str | os.PathLike[str]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
-Degradation = Literal["jpeg", "blur", "downsample"]
 
 SEED = 25
 THRESHOLD = 0.5
 CHECKPOINT_SECONDS = 120.0
 PLOTTED_IMAGES = 200
+
+# The default strength, its least and greatest value, and what it is.
+_STRENGTHS = {
+    "jpeg": (95, 1, 100, "a whole quality"),
+    "webp": (95, 1, 100, "a whole quality"),
+    "blur": (1.0, 0.01, 100, "a σ"),
+    "downsample": (0.5, 0.01, 1, "a scale"),
+}
 
 
 def require(condition: object, name: str, needed: str, value: object) -> None:
@@ -24,3 +32,14 @@ def require_choice(name: str, value: object, choices: object) -> None:
 
 def require_seed(seed: int) -> None:
     require(0 <= seed < 2**32, "seed", "between 0 and 2**32 - 1", seed)
+
+
+def parse_degradation(text: str) -> tuple[str, float]:
+    """The name and the strength in `jpeg` or `jpeg:75`."""
+    name, colon, number = str(text).lower().partition(":")
+    require(name in _STRENGTHS, "degrade", f"one of {', '.join(_STRENGTHS)}", text)
+    default, least, most, meaning = _STRENGTHS[name]
+    form = r"[0-9]+" if isinstance(default, int) else r"[0-9]*\.?[0-9]+"
+    fits = not colon or (re.fullmatch(form, number) and least <= float(number) <= most)
+    require(fits, "degrade", f"{name} with {meaning} from {least} to {most}", text)
+    return name, float(number or default)

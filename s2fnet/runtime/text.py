@@ -1,11 +1,11 @@
 """Users' names as plain text, in a terminal, a plot or a CSV file."""
 
 import csv
-import os
+import io
+import json
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterable
+from typing import IO
 
 Rows = Iterable[Iterable[object]]
 
@@ -35,19 +35,14 @@ def number_cell(value: float | None, digits: int = 6) -> str:
     return "" if value is None else f"{value:.{digits}f}"
 
 
-@contextmanager
-def csv_rows(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Rows], None]]:
-    """A function that appends rows to a new CSV file, at once. Without a path it drops them."""
-    if path is None:
-        yield lambda rows: None
-        return
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    # A name that is not UTF-8 keeps its bytes, or it would not open.
-    with Path(path).open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
-        writer = csv.writer(file)
+def csv_bytes(rows: Rows) -> bytes:
+    """A name that is not UTF-8 keeps its bytes, or it would not open."""
+    csv.writer(text := io.StringIO()).writerows(rows)
+    return text.getvalue().encode(errors="surrogateescape")
 
-        def write(rows: Rows) -> None:
-            writer.writerows(rows)
-            file.flush()
 
-        yield write
+def as_text(file: IO[bytes]) -> IO[str]:
+    """A seekable file in UTF-8, or in UTF-16 as Windows saves it, with any line ends."""
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding, errors="surrogateescape")

@@ -1,96 +1,133 @@
 """The paper's table: a detector's accuracy and AP on each set of a benchmark."""
 
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import nullcontext
+import hashlib
+import json
+import re
+from collections import Counter, defaultdict
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from torch import nn
 
-from s2fnet.data.folders import CLASS_NAMES, find_labelled
-from s2fnet.models.detector import Detector
+from s2fnet.data.bias import format_bias
+from s2fnet.data.classes import CLASS_NAMES, FAKE, REAL
+from s2fnet.data.labelled import SHARED, Labelled, find_labelled
+from s2fnet.data.splits import asked_for
 from s2fnet.runtime.files import atomic_write
 from s2fnet.runtime.monitor import LOG, Monitor
+from s2fnet.runtime.outputs import Output, check_outputs
 from s2fnet.runtime.settings import THRESHOLD, PathLike
-from s2fnet.runtime.text import csv_rows, name_cell, number_cell, path_cell
-from s2fnet.scoring.files import DEFAULT_SCORING, Scoring, score
+from s2fnet.runtime.text import csv_bytes, name_cell, number_cell
+from s2fnet.scoring.files import DEFAULT_SCORING, Scoring
+from s2fnet.scoring.job import Job, scoring_ranks
 from s2fnet.scoring.metrics import Metrics, average, measure
-from s2fnet.scoring.prediction import check_threshold, predictions_of
+from s2fnet.scoring.sheets import Row, Sheet, check_table_name
 
 _IMAGE_COLUMNS = ("testset", "image", "label", "fake_probability", "prediction", "correct")
 _SUMMARY_COLUMNS = ("testset", "accuracy", "avg precision", "r_acc", "f_acc")
+_SUMMARY_START = re.compile(rb' model testing on\.\.\."?\s+testset,accuracy,')
+
+Formats = dict[tuple[int, int], Counter[str]]  # by set and label
 
 
 class Evaluation(NamedTuple):
+    """`missing` has the sets, folders and archives that could not be read, each with the cause."""
+
     sets: dict[str, Metrics]
     mean: Metrics
+    missing: dict[str, str]
 
     def rows(self) -> list[tuple[str, Metrics]]:
         return [*self.sets.items(), ("avg", self.mean)]
 
 
 def evaluate(
-    model: Detector,
+    model: nn.Module,
     data_root: PathLike,
     *,
+    split: str | None = None,
+    real: PathLike | None = None,
     output: PathLike | None = None,
     summary: PathLike | None = None,
+    resume: bool = False,
     name: str = "S2F-Net",
     threshold: float = THRESHOLD,
     scoring: Scoring = DEFAULT_SCORING,
     monitor: Monitor = LOG,
 ) -> Evaluation:
-    """Measures every set below `data_root`. `output` has a row per image, `summary` per set."""
-    check_threshold(threshold)
-    images = find_labelled(data_root, "val", monitor)
-    names = list(images.sets)
-    set_of = np.repeat(np.arange(len(names)), [len(span) for span in images.sets.values()])
-    logits = np.full(len(images.paths), np.nan)
-    formats = {set_name: (Counter[str](), Counter[str]()) for set_name in names}
-    # The summary's place is claimed first, so that a wrong path fails before the work does.
-    with atomic_write(summary) if summary else nullcontext() as draft, csv_rows(output) as write:
-        write([_IMAGE_COLUMNS])
-        monitor.begin("Evaluating", len(images.paths))
-        for batch in score(model, images.paths, scoring, monitor):
-            logits[batch.indices] = batch.data.numpy()
-            found, rows = predictions_of(batch, images.paths, threshold), []
-            for i, kind, (path, p, said) in zip(batch.indices, batch.formats, found, strict=True):
-                set_name, label = names[set_of[i]], images.labels[i]
-                formats[set_name][label][kind] += 1
-                cells = name_cell(set_name), path_cell(path), CLASS_NAMES[label], number_cell(p)
-                rows.append((*cells, said, int(said == CLASS_NAMES[label])))
-            write(rows)
-        sets = {
-            set_name: measure(images.labels[span], logits[span], threshold)
-            for set_name, span in images.sets.items()
-        }
-        result = Evaluation(sets, average(sets.values()))
-        _write_summary(result, name, draft)
-    for set_name, metrics in sets.items():
-        if not metrics.has_both_classes and result.mean.ap is not None:
-            monitor.warn(f"{set_name} lacks a class, and is left out of the mean")
-        if bias := format_bias(formats[set_name]):
-            monitor.warn(f"{set_name}: {bias}. A detector can learn that instead of the generator")
+    """Measures every set below `data_root`. `output` has a row per image, `summary` per set.
+
+    `split` is by default `test`, or else `val`. The images in `real` count with every set.
+    """
+    sheet, wanted = (
+        None if output is None else Sheet(output, _IMAGE_COLUMNS, "eval"),
+        asked_for(split),
+    )
+
+    def find() -> Labelled:
+        outputs = [sheet.as_output()] if sheet else []
+        if summary is not None:
+            check_table_name(summary)
+            outputs.append(Output(summary, "a summary of `eval`", _SUMMARY_START.search))
+        check_outputs(outputs, [data_root, real])
+        images = find_labelled(data_root, wanted, monitor, real)
+        monitor.note(images.describe(data_root))
+        return images
+
+    with scoring_ranks(scoring) as ranks:
+        job = Job(model, scoring, threshold, sheet, resume, ranks, monitor)
+        job.require_one_job(str(data_root), str(real), wanted)
+        images = ranks.leader(find)
+        logits, formats = _score(job, images, Path(real or "").name or "real")
+        result = _measure(images, logits, threshold)
+        if summary is not None:
+            ranks.leader(partial(_write_summary, result, name, summary))
+        if ranks.leads:
+            _warn(result, formats, monitor)
     return result
 
 
-def format_bias(classes: Sequence[Counter[str]]) -> str | None:
-    """Describes the classes' file formats, if these alone give a balanced accuracy of 75%."""
-    real, fake = classes
-    if not (real and fake):
-        return None
-    overlap = sum(min(real[kind] / real.total(), fake[kind] / fake.total()) for kind in real)
-    if overlap > 0.5:
-        return None
-    shares = [
-        ", ".join(f"{n / counts.total():.0%} {kind}" for kind, n in counts.most_common())
-        for counts in classes
-    ]
-    return f"the classes differ in file format (real: {shares[0]}; fake: {shares[1]})"
+def _score(job: Job, images: Labelled, shared_name: str) -> tuple[np.ndarray, Formats]:
+    names = dict(enumerate(images.sets)) | {SHARED: shared_name}
+
+    def extend(index: int, row: Row) -> Row:
+        label = CLASS_NAMES[images.labels[index]]
+        correct = row["prediction"] and int(row["prediction"] == label)
+        return {"testset": names[images.set_of[index]], **row, "label": label, "correct": correct}
+
+    grouping = hashlib.sha256(json.dumps(names).encode())
+    for column in (images.labels, images.set_of):
+        grouping.update(column.tobytes())
+    logits = np.full(len(images.paths), np.nan)
+    formats: Formats = defaultdict(Counter)
+    for index, kind, row in job.results("Evaluating", images.paths, extend, grouping.hexdigest()):
+        if kind is not None:
+            logits[index] = row["logit"]
+            formats[images.set_of[index], images.labels[index]][kind] += 1
+    return logits, formats
 
 
-def _write_summary(result: Evaluation, name: str, path: Path | None) -> None:
-    with csv_rows(path) as write:
-        write([[name_cell(f"{name} model testing on...")], _SUMMARY_COLUMNS])
-        write((name_cell(row), *map(number_cell, m.fractions)) for row, m in result.rows())
+def _measure(images: Labelled, logits: np.ndarray, threshold: float) -> Evaluation:
+    members = zip(images.sets, map(images.members, images.sets), strict=True)
+    sets = {name: measure(images.labels[own], logits[own], threshold) for name, own in members}
+    # Shared real images count with every set, but once in the totals.
+    real, fake = np.bincount(images.labels[~np.isnan(logits)], minlength=2).tolist()
+    mean = average(sets.values())._replace(real=real, fake=fake, skipped=len(logits) - real - fake)
+    return Evaluation(sets, mean, images.missing)
+
+
+def _warn(result: Evaluation, formats: Formats, monitor: Monitor) -> None:
+    for index, (name, metrics) in enumerate(result.sets.items()):
+        if not metrics.has_both_classes and result.mean.ap is not None:
+            monitor.warn(f"{name} lacks a class, and is left out of the mean")
+        if bias := format_bias(formats[index, REAL] + formats[SHARED, REAL], formats[index, FAKE]):
+            monitor.warn(f"{name}: {bias}. A detector can learn that instead of the generator")
+
+
+def _write_summary(result: Evaluation, name: str, path: PathLike) -> None:
+    head = [name_cell(f"{name} model testing on...")], _SUMMARY_COLUMNS
+    rows = ((name_cell(row), *map(number_cell, m.fractions)) for row, m in result.rows())
+    with atomic_write(path) as draft:
+        draft.write_bytes(csv_bytes([*head, *rows]))

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import expit
-from sklearn.metrics import average_precision_score
+from sklearn.metrics import auc, average_precision_score, roc_curve
 
-from s2fnet.data.folders import FAKE, REAL
+from s2fnet.data.classes import FAKE, REAL
 from s2fnet.runtime.settings import THRESHOLD
+
+_COUNTS = 3  # the first fields of Metrics
 
 
 class Metrics(NamedTuple):
@@ -20,9 +22,13 @@ class Metrics(NamedTuple):
     ap: float | None
     r_acc: float | None
     f_acc: float | None
+    auc: float | None
+    tpr_at_1: float | None  # the share of fakes that are found at 1% false alarms
+    tpr_at_5: float | None
 
     @property
     def fractions(self) -> tuple[float | None, ...]:
+        """The paper's four."""
         return self.accuracy, self.ap, self.r_acc, self.f_acc
 
     @property
@@ -38,9 +44,16 @@ def measure(labels: np.ndarray, logits: np.ndarray, threshold: float = THRESHOLD
     correct = (expit(logits) >= threshold) == labels
     real, fake = correct[labels == REAL], correct[labels == FAKE]
     accuracy, r_acc, f_acc = (float(c.mean()) if len(c) else None for c in (correct, real, fake))
-    # Ranked by logit, since probabilities saturate into ties.
-    ap = float(average_precision_score(labels, logits)) if len(real) and len(fake) else None
-    return Metrics(len(real), len(fake), int((~scored).sum()), accuracy, ap, r_acc, f_acc)
+    ap, *curve = _ranking(labels, logits) if len(real) and len(fake) else [None] * 4
+    return Metrics(len(real), len(fake), int((~scored).sum()), accuracy, ap, r_acc, f_acc, *curve)
+
+
+def _ranking(labels: np.ndarray, logits: np.ndarray) -> list[Any]:
+    """By logit, since probabilities saturate into ties. No rate of false alarms is interpolated."""
+    ap = average_precision_score(labels, logits)
+    alarms, found, _ = roc_curve(labels, logits, drop_intermediate=False)
+    rates = (found[alarms <= allowed].max() for allowed in (0.01, 0.05))
+    return [float(value) for value in (ap, auc(alarms, found), *rates)]
 
 
 def average(sets: Iterable[Metrics]) -> Metrics:
@@ -50,8 +63,7 @@ def average(sets: Iterable[Metrics]) -> Metrics:
     """
     sets = list(sets)
     counted = [metrics for metrics in sets if metrics.has_both_classes] or sets
-    columns = zip(*(metrics.fractions for metrics in counted), strict=True)
+    columns: list[Any] = [*zip(*counted, strict=True)][_COUNTS:]
     defined = ([value for value in column if value is not None] for column in columns)
-    accuracy, ap, r_acc, f_acc = (fmean(values) if values else None for values in defined)
-    real, fake, skipped = (sum(metrics[column] for metrics in sets) for column in range(3))  # type: ignore[misc]
-    return Metrics(real, fake, skipped, accuracy, ap, r_acc, f_acc)
+    means: list[Any] = [fmean(values) if values else None for values in defined]
+    return Metrics._make([*map(sum, [*zip(*sets, strict=True)][:_COUNTS]), *means])

@@ -1,15 +1,18 @@
-"""Scoring a file or a folder."""
+"""Scoring files, folders, archives and lists of paths."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from s2fnet.data.batch import Batch
-from s2fnet.data.folders import CLASS_NAMES, Paths, find_images
-from s2fnet.models.detector import Detector
+from torch import nn
+
+from s2fnet.data.folders import find_images
+from s2fnet.data.paths import Paths
 from s2fnet.runtime.monitor import LOG, Monitor
-from s2fnet.runtime.settings import THRESHOLD, PathLike, require
-from s2fnet.runtime.text import csv_rows, number_cell, path_cell
-from s2fnet.scoring.files import DEFAULT_SCORING, Scoring, score
+from s2fnet.runtime.outputs import check_outputs
+from s2fnet.runtime.settings import THRESHOLD, PathLike
+from s2fnet.scoring.files import DEFAULT_SCORING, Scoring
+from s2fnet.scoring.job import Job, scoring_ranks
+from s2fnet.scoring.sheets import Sheet
 
 
 class Prediction(NamedTuple):
@@ -18,33 +21,30 @@ class Prediction(NamedTuple):
     prediction: str
 
 
-def check_threshold(threshold: float) -> None:
-    require(0 <= threshold <= 1, "threshold", "between 0 and 1", threshold)
-
-
-def predictions_of(batch: Batch, paths: Paths, threshold: float) -> list[Prediction]:
-    pairs = zip(batch.indices, batch.data.sigmoid().tolist(), strict=True)
-    return [Prediction(paths[index], p, CLASS_NAMES[p >= threshold]) for index, p in pairs]
-
-
 def predict_files(
-    model: Detector,
+    model: nn.Module,
     *inputs: PathLike,
+    files_from: PathLike | None = None,
     output: PathLike | None = None,
+    resume: bool = False,
     threshold: float = THRESHOLD,
     scoring: Scoring = DEFAULT_SCORING,
     monitor: Monitor = LOG,
 ) -> Iterator[Prediction]:
-    """Yields predictions for files and folders as they come, and writes them to the CSV `output`.
+    """Yields predictions as they come, and writes them to `output`, a CSV or a `.jsonl`.
 
-    A file that cannot be scored goes to `monitor.skip`.
+    `files_from` is a text file of paths, or "-" for standard input. A file that cannot be scored
+    goes to `monitor.skip`. With `resume`, what an earlier run scored is yielded first.
     """
-    check_threshold(threshold)
-    paths = Paths(path for source in inputs for path in find_images(source))
-    with csv_rows(output) as write:
-        write([Prediction._fields])
-        monitor.begin("Scoring", len(paths))
-        for batch in score(model, paths, scoring, monitor):
-            predictions = predictions_of(batch, paths, threshold)
-            write((path_cell(path), number_cell(p), verdict) for path, p, verdict in predictions)
-            yield from predictions
+    sheet = None if output is None else Sheet(output, Prediction._fields, "predict")
+
+    def find() -> Paths:
+        check_outputs([sheet.as_output()] if sheet else [], [*inputs, files_from])
+        return find_images(*inputs, files_from=files_from)
+
+    with scoring_ranks(scoring) as ranks:
+        job = Job(model, scoring, threshold, sheet, resume, ranks, monitor)
+        job.require_one_job(*map(str, inputs), str(files_from))
+        for _, _, row in job.results("Scoring", ranks.leader(find)):
+            if row["error"] is None:
+                yield Prediction(row["image"], row["fake_probability"], row["prediction"])

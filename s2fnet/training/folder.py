@@ -8,12 +8,10 @@ from typing import Any
 import torch
 
 from s2fnet.models import formats
-from s2fnet.models.checkpoint import save
-from s2fnet.models.detector import Detector
 from s2fnet.models.stored import naming, read_stored
 from s2fnet.runtime.files import atomic_write
 from s2fnet.runtime.settings import PathLike
-from s2fnet.runtime.text import csv_rows
+from s2fnet.runtime.text import csv_bytes
 
 METRICS_FILE = "metrics.csv"
 
@@ -66,10 +64,10 @@ class RunFolder(ExitStack):
         with atomic_write(self.state_path) as draft, draft.open("wb") as file:
             torch.save({"format_version": formats.TRAINING_STATE_VERSION, **state}, file)
 
-    def write_model(self, model: Detector, name: str) -> None:
-        save(model, self.path / f"model_{name}.safetensors")
+    def model_path(self, name: str) -> Path:
+        return self.path / f"model_{name}.safetensors"
 
     def write_metrics(self, history: list[Row]) -> None:
-        with atomic_write(self.path / METRICS_FILE) as draft, csv_rows(draft) as write:
-            write([history[0].keys()])
-            write([round(v, 6) if v else v for v in row.values()] for row in history)
+        rows = ([round(v, 6) if v else v for v in row.values()] for row in history)
+        with atomic_write(self.path / METRICS_FILE) as draft:
+            draft.write_bytes(csv_bytes([history[0].keys(), *rows]))

@@ -1,42 +1,62 @@
 """One step of the paper's training: Adam on binary cross-entropy."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from s2fnet.data.batch import Transform
 from s2fnet.data.degrade import augment
-from s2fnet.data.folders import Paths
 from s2fnet.data.loader import Batches
-from s2fnet.models.detector import Detector
+from s2fnet.data.paths import Paths
 from s2fnet.models.first_batch import check_first_batch
+from s2fnet.models.inference import logits_of, runs_fused
 from s2fnet.runtime.precision import autocast, float32_mode
 from s2fnet.runtime.ranks import ALONE, Ranks
+from s2fnet.scoring.files import transform_for
+from s2fnet.training.learner import bare
 from s2fnet.training.recipe import Recipe
+from s2fnet.training.statistics import learning_norms, set_median_statistics
 
 
 class Trainer:
     """A model, on its device, with its optimiser."""
 
-    def __init__(self, model: Detector, recipe: Recipe, ranks: Ranks = ALONE) -> None:
-        self.model, self.recipe, self.ranks = model.train(), recipe, ranks
-        self.parameters: list[Tensor] = list(model.parameters())
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        ranks: Ranks = ALONE,
+        transform: Transform | None = None,
+    ) -> None:
+        self.model, self.recipe, self.ranks = (
+            model if model.training else model.train(),
+            recipe,
+            ranks,
+        )
+        self.transform = transform
+        self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         self.device = self.parameters[0].device
         self.optimizer = torch.optim.Adam(
             self.parameters, recipe.lr, weight_decay=recipe.weight_decay, fused=True
         )
         self.scaler = torch.GradScaler(self.device.type, enabled=recipe.precision == "fp16")
         self._checked = False
+        norms = learning_norms(model)
+        # SyncBatchNorm waits for every process, so none may sit a step out.
+        self.needs_all = ranks.size > 1 and any(isinstance(n, nn.SyncBatchNorm) for n in norms)
+        # Over features, or a 1×1 map, BatchNorm refuses a batch of one.
+        self._needs_two = bool(norms) and (transform is not None or _has_flat_norm(norms))
 
     def batches(self, paths: Paths, epoch: int) -> Batches:
         """This process's share of an epoch. It depends on the seed and the epoch alone."""
         recipe, ranks = self.recipe, self.ranks
         order = np.random.RandomState([recipe.seed, epoch]).permutation(len(paths))
         transforms: list[Transform] = [augment] if recipe.augment else []
-        transforms.append(self.model.transform())
+        transforms.append(transform_for(self.model, self.transform))
         seed = recipe.seed, epoch, ranks.rank
         return Batches(paths, order, recipe.batch_size, transforms, seed, ranks.share)
 
@@ -46,6 +66,8 @@ class Trainer:
         Returns their mean loss, on the device, without waiting for it.
         """
         self.optimizer.zero_grad()
+        if len(labels) == 1 and self._needs_two:
+            views, labels, total = torch.cat([views, views]), labels.repeat(2), 2 * total
         if len(labels):
             if not self._checked:
                 check_first_batch(self.model, views, self.recipe.precision, training=True)
@@ -63,18 +85,42 @@ class Trainer:
         """An image's cross-entropy is softplus(∓logit), in far fewer launches than torch's loss."""
         terms = np.array([np.where(labels, -1, 1), np.full(len(labels), 1 / total)], np.float32)
         signs, shares = torch.from_numpy(terms).to(self.device, non_blocking=True)
-        precision = self.recipe.precision
-        fused = precision == "fp32" and self.model.runs_fused(self.device)  # no other mode asks
-        with float32_mode(precision, self.device, fused):
-            with autocast(precision, self.device):
-                logits = self.model(views)
-            losses = F.softplus(logits.squeeze(1) * signs)
+        with self._float32_mode():
+            losses = F.softplus(self._logits(views) * signs)
             losses.backward(self.scaler.scale(shares))
         return losses.detach().dot(shares)
 
+    def _float32_mode(self) -> Any:
+        precision = self.recipe.precision
+        fused = precision == "fp32" and runs_fused(self.model, self.device)  # no other mode asks
+        return float32_mode(precision, self.device, fused)
+
+    def _logits(self, views: Tensor) -> Tensor:
+        with autocast(self.recipe.precision, self.device):
+            return logits_of(self.model, views)
+
+    def settle_statistics(self, batches: Iterable[Tensor]) -> None:
+        """Gives BatchNorm the statistics that validation and a saved model need."""
+
+        def usable(views: Tensor) -> bool:
+            enough = len(views) > self._needs_two
+            return self.ranks.total(enough) == [self.ranks.size] if self.needs_all else enough
+
+        views = (views.to(self.device, non_blocking=True) for views in filter(usable, batches))
+        if learning_norms(self.model):
+            with self._float32_mode():
+                set_median_statistics(self.model, views, self._logits, self.ranks)
+
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name).state_dict() for name in ("model", "optimizer", "scaler")}
+        return {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in state.items():
-            getattr(self, name).load_state_dict(part)
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+
+    def _parts(self) -> dict[str, Any]:
+        return {"model": bare(self.model), "optimizer": self.optimizer, "scaler": self.scaler}
+
+
+def _has_flat_norm(norms: list[nn.Module]) -> bool:
+    return any(isinstance(norm, nn.BatchNorm1d) for norm in norms)

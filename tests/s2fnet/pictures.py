@@ -1,6 +1,12 @@
 """Small image files, and a monitor that remembers, for the tests of the jobs."""
 
 import csv
+import errno
+import io
+import os
+import tarfile
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -44,6 +50,44 @@ def write_bad_files(folder):
     }
 
 
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    return root
+
+
+def unreadable(monkeypatch, name):
+    """Folders of this name cannot be listed. Permissions would not hold back the root user."""
+
+    def scandir(path, real=os.scandir):
+        if not isinstance(path, int) and Path(path).name == name:
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+
+
+def png(seed=0):
+    Image.fromarray(noise(seed)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def write_archive(path, members):
+    """From names and bytes, in their order. The extension chooses the kind."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, data in members.items():
+                archive.writestr(name, data)
+        return path
+    with tarfile.open(path, "w" if path.suffix == ".tar" else "w:gz") as archive:
+        for name, data in members.items():
+            (info := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return path
+
+
 def lively_model(size, **options):
     """With BatchNorm's initial statistics, a new model would give all images nearly one score."""
     model = S2FNet(size=size, **options)
@@ -58,7 +102,10 @@ def read_csv(path):
 
 class Recorder(Monitor):
     def __init__(self):
-        self.skipped, self.warnings = [], []
+        self.skipped, self.warnings, self.notes = [], [], []
+
+    def note(self, message):
+        self.notes.append(message)
 
     def skip(self, path, cause):
         self.skipped.append((path, cause))

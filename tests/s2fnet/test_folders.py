@@ -1,33 +1,33 @@
+"""Finding files: in folders, and in lists."""
+
+import io
 import os
+import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from s2fnet.data.folders import Paths, find_images, find_labelled
-from tests.s2fnet.pictures import Recorder
+from s2fnet.data.folders import find_images
+from s2fnet.data.paths import Entry, Member, Paths
+from tests.s2fnet.pictures import touch, unreadable
+
+NAMES = st.binary(max_size=12).filter(lambda name: 0 not in name).map(os.fsdecode)
+ENTRIES = (
+    st.builds(Entry, NAMES)
+    | st.builds(Entry, NAMES, st.builds(Member, *[st.integers(0, 2**40)] * 6))
+    | st.builds(Entry, NAMES, st.none(), st.text(min_size=1))
+)
 
 
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-    return root
-
-
-def layout(root, split="val"):
-    images = find_labelled(root, split)
-    return {
-        name: [(Path(images.paths[i]).stem, images.labels[i]) for i in span]
-        for name, span in images.sets.items()
-    }
-
-
-@given(st.lists(st.binary(max_size=12).map(os.fsdecode)))
-def test_paths_keep_any_name(names):
-    assert list(Paths(names)) == names
+@given(st.lists(ENTRIES))
+def test_paths_keep_any_entry(entries):
+    paths = Paths(entries)
+    assert [*map(paths.entry, range(len(paths)))] == entries
+    assert list(paths.select(np.arange(len(paths))[::-1])) == [e.path for e in entries][::-1]
 
 
 @given(
@@ -50,51 +50,43 @@ def test_clutter_is_ignored_and_paths_are_as_reached(tmp_path, monkeypatch):
         assert list(find_images(argument)) == ["in/A.JPEG"]
 
 
-def test_linked_folders_are_followed_but_not_round_in_circles(tmp_path):
-    touch(tmp_path, "store/a.png", "root/x/1_fake/b.png", "root/y/1_fake/c.png")
-    (tmp_path / "store/up").symlink_to(tmp_path / "root")
-    (tmp_path / "store/self").symlink_to("self")
-    for name in "xy":
-        (tmp_path / "root" / name / "0_real").symlink_to(tmp_path / "store")
-    assert layout(tmp_path / "root") == {"x": [("a", 0), ("b", 1)], "y": [("a", 0), ("c", 1)]}
+def test_what_cannot_be_listed_fails_in_its_place(tmp_path, monkeypatch):
+    monkeypatch.chdir(touch(tmp_path, "a.png", "b/x.png", "d.z01", "e.rar", "f/y.png"))
+    Path("c").symlink_to("gone")
+    Path("f/up").symlink_to("..")
+    unreadable(monkeypatch, "b")
+    paths = find_images(".")
+    assert list(paths) == ["a.png", "b", "c", "d.z01", "e.rar", "f/y.png"]
+    for index, cause in enumerate(("Permission", "dead link", "split archive", "only .zip"), 1):
+        assert cause in paths.entry(index).fault
 
 
-def test_a_root_with_class_folders_is_one_set(tmp_path):
-    root = touch(tmp_path / "mine", "0_REAL/a.png", "1_Fake/deep/b.png", "cats/0_real/c.png")
-    assert layout(root) == {"mine": [("a", 0), ("b", 1), ("c", 0)]}
+@given(
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]),
+    st.sampled_from(["\n", "\r\n", "\r", "\r\n \r\n"]),
+    st.sampled_from(["{}", '"{}"', " {}\t"]),
+    st.sampled_from("/\\"),
+    st.booleans(),
+)
+def test_a_list_as_windows_saves_it(tmp_path, monkeypatch, encoding, end, form, slash, piped):
+    names = ["z/b é.png", "a/猫.jpg", "missing", "z/b é.png"]
+    data = end.join(form.format(name.replace("/", slash)) for name in names).encode(encoding)
+    (tmp_path / "list.txt").write_bytes(data)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    assert list(find_images(files_from="-" if piped else tmp_path / "list.txt")) == names
 
 
-def test_any_other_root_has_a_set_per_child(tmp_path):
-    touch(tmp_path, "gan/cat/0_real/a.png", "gan/dog/1_fake/b.png", "sd/1_fake/c.png")
-    assert layout(tmp_path) == {"gan": [("a", 0), ("b", 1)], "sd": [("c", 1)]}
+def test_a_list_may_name_odd_files_and_folders(tmp_path, monkeypatch):
+    odd = [" a.png ", "b\\c.png", os.fsdecode(b"\xe9.png")]
+    monkeypatch.chdir(touch(tmp_path, *odd, "d/1.png", "empty/notes.txt"))
+    Path("list").write_bytes(os.fsencode("\n".join([*odd, "d", "empty"])))
+    paths = find_images("d", files_from="list")
+    assert list(paths) == ["d/1.png", *odd, "d/1.png", "empty"]
+    assert paths.entry(-1).fault == "no images in it"
 
 
-def test_genimage_splits_never_mix(tmp_path):
-    inner = touch(tmp_path / "adm/inner", "train/ai/t.png", "val/ai/v.png", "val/nature/w.png")
-    assert layout(tmp_path, "train") == {"adm": [("t", 1)]}
-    assert layout(tmp_path, "val") == {"adm": [("v", 1), ("w", 0)]}
-    assert layout(inner) == {"inner": [("v", 1), ("w", 0)]}
-    assert layout(inner / "train") == {"train": [("t", 1)]}
-
-
-def test_categories_may_be_called_nature_or_train(tmp_path):
-    # ForenSynths has a category "train", of locomotives.
-    touch(tmp_path, "nature/1_fake/a.png", "sd/1_fake/nature/b.png", "train/0_real/c.png")
-    assert layout(tmp_path) == {"nature": [("a", 1)], "sd": [("b", 1)], "train": [("c", 0)]}
-
-
-def test_images_without_a_class_are_pointed_out(tmp_path):
-    touch(tmp_path, "gan/0_real/a.png", "gan/fakes/b.png")
-    assert len(find_labelled(tmp_path, "val", monitor := Recorder()).paths) == 1
-    assert "fakes/b.png" in monitor.warnings[0]
-    with pytest.raises(ValueError, match="fakes: no images in folders named 0_real"):
-        find_labelled(tmp_path / "gan/fakes", "val")
-
-
-def test_the_fingerprint_follows_the_files_and_not_the_root(tmp_path):
-    sets = {"a": "0_real/x.png", "moved": "0_real/x.png", "b": "1_fake/x.png", "c": "0_real/y.png"}
-    a, moved, b, c = (
-        find_labelled(touch(tmp_path / k, v), "val").fingerprint for k, v in sets.items()
-    )
-    assert a == moved
-    assert len({a, b, c}) == 3
+@pytest.mark.parametrize("data", [b"a.png\0b.png\0", b"x" * 5000, b"\xff\xfea", b"\r\n"])
+def test_what_is_no_list_is_refused(tmp_path, data):
+    (tmp_path / "list").write_bytes(data)
+    with pytest.raises(ValueError, match=r"list: (not a text file|no paths)"):
+        find_images(files_from=tmp_path / "list")

@@ -59,7 +59,7 @@ def png_of_zeros(width, height, rows):
 )
 def test_the_first_frame_of_each_format_is_read_whatever_its_name(tmp_path, file_format, options):
     (path := tmp_path / "picture.PNG").write_bytes(encoded(RAMP, file_format, **options))
-    pixels, found = decode(str(path))
+    pixels, found = decode(io.BytesIO(path.read_bytes()), path.name)
     assert found == {"MPO": "JPEG"}.get(file_format, file_format)
     limit = 0 if file_format in ("PNG", "TIFF", "BMP") else 4
     assert np.abs(hwc(pixels).astype(int) - RAMP).mean() <= limit
@@ -73,15 +73,6 @@ def test_the_first_frame_of_each_format_is_read_whatever_its_name(tmp_path, file
 def test_every_mode_gives_pillows_rgb(mode, height, width):
     image = Image.fromarray(noise(0, height, width)).convert(mode)
     np.testing.assert_array_equal(hwc(from_pillow(image)), image.convert("RGB"))
-
-
-@pytest.mark.filterwarnings("error")
-def test_alpha_is_dropped_and_not_blended(tmp_path):
-    Image.fromarray(pixels := noise(channels=4)).save(tmp_path / "a.png")
-    np.testing.assert_array_equal(hwc(read_image(tmp_path / "a.png")), pixels[..., :3])
-    palette = Image.fromarray(RAMP).convert("P")
-    palette.save(tmp_path / "p.png", transparency=bytes(range(256)))
-    np.testing.assert_array_equal(hwc(read_image(tmp_path / "p.png")), palette.convert("RGB"))
 
 
 def test_a_cmyk_jpeg_is_not_inverted(tmp_path):

@@ -11,8 +11,9 @@ from scipy.ndimage import gaussian_filter
 from s2f_kernels.nn import Smash
 from s2f_kernels.pixels import from_pillow
 from s2fnet.data import degrade
-from s2fnet.data.folders import Paths, find_images
+from s2fnet.data.folders import find_images
 from s2fnet.data.loader import Batches
+from s2fnet.data.paths import Paths
 from tests.s2fnet.pictures import noise, write_image, write_set
 
 
@@ -21,7 +22,7 @@ def test_random_views_depend_on_the_seed_and_on_no_worker(tmp_path):
 
     def views(seed, workers, start=0):
         batches = Batches(paths, np.arange(8), 3, [degrade.augment, Smash(4, 2, 12)], (seed,))
-        return torch.cat([batch.data for batch in batches.load(workers, start=start)])
+        return torch.cat([batch.data for batch in batches.load(workers, numbers=range(start, 3))])
 
     assert torch.equal(views(1, 0), views(1, 2))
     assert torch.equal(views(1, 0)[3:], views(1, 1, start=1))
@@ -44,15 +45,32 @@ def test_the_processes_shares_hold_each_image_once(tmp_path, count, size, ranks)
 
 def test_degradations_are_the_benchmarks():
     image = Image.fromarray(pixels := noise(height=41, width=51))
-    image.save(file := io.BytesIO(), "JPEG", quality=95)
+
+    def saved(file_format, quality):
+        image.save(file := io.BytesIO(), file_format, quality=quality)
+        return Image.open(file)
+
     expected = {
-        "jpeg": Image.open(file),
+        "jpeg": saved("JPEG", 95),
+        "jpeg:75": saved("JPEG", 75),
+        "webp": saved("WEBP", 95),
+        "WebP:50": saved("WEBP", 50),
+        "blur:2.5": np.dstack([gaussian_filter(pixels[..., c], 2.5) for c in range(3)]),
+        "downsample:.75": image.resize((38, 30), Image.Resampling.BILINEAR),
         "blur": np.dstack([gaussian_filter(pixels[..., c], 1) for c in range(3)]),
         "downsample": image.resize((25, 20), Image.Resampling.BILINEAR),
     }
     for name, result in expected.items():
-        found = degrade.DEGRADATIONS[name](from_pillow(image)).permute(1, 2, 0)
+        found = degrade.degradation(name)(from_pillow(image)).permute(1, 2, 0)
         np.testing.assert_array_equal(found, result)
+
+
+@pytest.mark.parametrize(
+    "text", ["jpeg:", "jpeg:0", "jpeg:0.75", "webp:101", "blur:nan", "blur:-1", "downsample:2"]
+)
+def test_a_strength_out_of_range_is_refused(text):
+    with pytest.raises(ValueError, match=f"degrade must be {text.partition(':')[0]} with"):
+        degrade.degradation(text)
 
 
 def test_augmentation_is_the_papers(monkeypatch):

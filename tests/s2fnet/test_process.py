@@ -15,7 +15,6 @@ from PIL import Image, PngImagePlugin
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import _utils
 
 import s2fnet
 from examples.public_models import Release
@@ -24,7 +23,7 @@ from s2fnet.cli import options
 from s2fnet.data.folders import find_images
 from s2fnet.data.loader import Batches
 from s2fnet.runtime.precision import conv_without_tf32, float32_mode
-from s2fnet.training import run
+from s2fnet.training import job
 from tests.agreement import assert_same_state
 from tests.backends import REAL, on
 from tests.s2fnet.pictures import lively_model, write_set
@@ -204,28 +203,22 @@ def cards(monkeypatch):
         finally:
             cards.current = before
 
-    def pin(batch, *_):
-        cards.pinned_on.append(cards.current)
-        return batch
+    def empty(*shape, pin_memory=False, unpinned=torch.empty, **options):
+        cards.pinned_on += [cards.current] * pin_memory
+        return unpinned(*shape, **options)
 
     monkeypatch.setattr(torch.cuda, "device", make_current)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: cards.current)
-    monkeypatch.setattr(torch.accelerator, "set_device_index", cards.pinned_on.append)
-    monkeypatch.setattr(_utils.pin_memory, "pin_memory", pin)
+    monkeypatch.setattr(torch, "empty", empty)
     return cards
 
 
 def test_memory_is_pinned_for_the_job_s_card(cards, tmp_path):
-    paths, second = find_images(write_set(tmp_path, 2, 2)), torch.device("cuda:1")
-    batches = Batches(paths, torch.arange(4).numpy(), 2, [])
-    assert [cards.current for _ in batches.load(0, second)] == [0, 0]
-    assert cards.pinned_on == [1, 1]
-    cards.pinned_on.clear()
-    assert len(list(batches.load(1, second))) == 2
-    assert cards.pinned_on[0] == 1  # the card that the pinning thread makes its own
+    paths, second = find_images(write_set(tmp_path, 3, 3)), torch.device("cuda:1")
+    batches = Batches(paths, range(6), 2, [])
+    pinned, plain = list(batches.load(2, second)), list(batches.load(0))
+    assert (cards.pinned_on, cards.current) == ([1, 1, 1], 0)
+    assert torch.equal(*(torch.cat([batch.data for batch in each]) for each in (pinned, plain)))
 
 
 def test_a_command_and_a_training_run_make_their_card_current(cards, tmp_path, monkeypatch):
@@ -234,7 +227,7 @@ def test_a_command_and_a_training_run_make_their_card_current(cards, tmp_path, m
 
     with options.process_on("cuda:1", "fp32"):
         assert (cards.current, torch.backends.cudnn.conv.fp32_precision) == (1, "ieee")
-    monkeypatch.setattr(run, "join_ranks", stop)
+    monkeypatch.setattr(job, "join_ranks", stop)
     with pytest.raises(InterruptedError, match="1"):
         s2fnet.train(tmp_path, device="cuda:1")
     assert cards.current == 0

@@ -1,0 +1,167 @@
+"""What `predict` and `eval` share: every file's result in order, over all processes and runs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from scipy.special import expit
+from torch import Tensor, nn
+
+from s2fnet.data.batch import Batch
+from s2fnet.data.classes import CLASS_NAMES
+from s2fnet.data.paths import Paths
+from s2fnet.models.checkpoint import inside_wrappers
+from s2fnet.models.formats import digest_of
+from s2fnet.models.inference import device_of
+from s2fnet.runtime.devices import CPU
+from s2fnet.runtime.monitor import Monitor
+from s2fnet.runtime.outputs import is_stream
+from s2fnet.runtime.ranks import ALONE, Ranks, join_ranks
+from s2fnet.runtime.settings import parse_degradation, require
+from s2fnet.scoring.files import Scoring, score, transform_for
+from s2fnet.scoring.ledger import Ledger, Result
+from s2fnet.scoring.sheets import Row, Sheet
+
+
+class Scored(NamedTuple):
+    place: int  # in the job's paths
+    format: str | None
+    row: Row
+
+
+def scoring_ranks(scoring: Scoring) -> AbstractContextManager[Ranks]:
+    """A program with its own process group often scores in one process, while the others wait."""
+    shared = not dist.is_initialized() if scoring.distributed is None else scoring.distributed
+    return join_ranks(CPU) if shared else nullcontext(ALONE)  # only results travel
+
+
+class _OnlyWarnings(Monitor):
+    """For the scoring loop. The job itself reports results, once they are in order."""
+
+    def __init__(self, inner: Monitor) -> None:
+        self.inner = inner
+
+    def warn(self, message: str) -> None:
+        self.inner.warn(message)
+
+    def skip(self, path: str, cause: str) -> None:
+        pass
+
+
+@dataclass
+class Job:
+    """Every process gets every result, and the first alone writes and reports them."""
+
+    model: nn.Module
+    scoring: Scoring
+    threshold: float
+    sheet: Sheet | None
+    resume: bool
+    ranks: Ranks
+    monitor: Monitor
+
+    def __post_init__(self) -> None:
+        require(0 <= self.threshold <= 1, "threshold", "between 0 and 1", self.threshold)
+        transform_for(self.model, self.scoring.transform)
+        if self.resume and (self.sheet is None or is_stream(self.sheet.path)):
+            raise ValueError("--resume needs an --output that is a file, to go on with")
+
+    def require_one_job(self, *arguments: object) -> None:
+        if self.ranks.size > 1:
+            batch = self.scoring.batch_size_for(self.model)
+            self.ranks.require_agreement(
+                (self._settings(), batch, repr(arguments)),
+                "torchrun's processes were given different weights, inputs or settings. To score "
+                "apart in each, pass Scoring(distributed=False)",
+            )
+
+    def results(
+        self,
+        task: str,
+        paths: Paths,
+        extend: Callable[[int, Row], Row] = lambda _, row: row,
+        grouping: str = "",
+    ) -> Iterator[Scored]:
+        """`extend` completes a file's row. `grouping` is a digest of what it adds."""
+        ranks, done, settings = self.ranks, 0, {}
+        if self.sheet and ranks.leads:
+            settings = {"files": [paths.digest(), grouping], **self._settings()}
+
+        def publish(results: list[Result], is_new: bool) -> list[Scored]:
+            scored = [
+                Scored(i, None if r.logit is None else r.detail, extend(i, self._row(paths[i], r)))
+                for i, r in enumerate(results, done)
+            ]
+            ranks.leader(partial(self._write, ledger, results if is_new else [], scored))
+            return scored
+
+        with Ledger(self.sheet if ranks.leads else None, settings) as ledger:
+            ranks.leader(partial(ledger.open, self.resume))
+            while results := ranks.leader(ledger.recall):
+                yield from publish(results, is_new=False)
+                done += len(results)
+            if ranks.leads:
+                if done:
+                    self.monitor.note(f"Resuming after {done:,} of {len(paths):,} files")
+                self.monitor.begin(task, len(paths), done)
+            order, monitor = range(done, len(paths)), _OnlyWarnings(self.monitor)
+            batches = score(self.model, paths, self.scoring, monitor, order, ranks=ranks)
+            with closing(batches):
+                while done < len(paths):
+                    shares = ranks.each(lambda: _results_of(next(batches, None)))
+                    results = [result for share in shares for result in share]
+                    yield from publish(results, is_new=True)
+                    done += len(results)
+
+    def _write(self, ledger: Ledger, new: list[Result], scored: list[Scored]) -> None:
+        if new:
+            ledger.add(new)
+        if self.sheet:
+            ledger.write(self.sheet.lines(row for _, _, row in scored))
+        for _, _, row in scored:
+            if row["error"] is not None:
+                self.monitor.skip(row["image"], row["error"])
+        if new:
+            self.monitor.advance(len(new))
+
+    def _row(self, image: str, result: Result) -> Row:
+        probability = None if result.logit is None else float(expit(result.logit))
+        verdict = None if probability is None else CLASS_NAMES[bool(probability >= self.threshold)]
+        return {
+            "image": image,
+            "logit": result.logit,
+            "fake_probability": probability,
+            "prediction": verdict,
+            "error": result.detail if result.logit is None else None,
+        }
+
+    def _settings(self) -> dict[str, Any]:
+        """All that can move a row. On a GPU the batch size can, in the last digits."""
+        model, scoring, device = inside_wrappers(self.model), self.scoring, device_of(self.model)
+        tensors = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
+        transform = scoring.transform or transform_for(model, None)
+        own_name = getattr(transform, "__qualname__", type(transform).__name__)
+        return {
+            "fused": getattr(model, "fused", None),
+            "weights": digest_of([type(part).__name__ for part in model.modules()], tensors),
+            "patches": repr(transform) if isinstance(transform, nn.Module) else own_name,
+            "seed": int(scoring.seed),
+            "threshold": float(self.threshold),
+            "precision": scoring.precision,
+            "degrade": scoring.degrade and "{}:{:g}".format(*parse_degradation(scoring.degrade)),
+            "device": device.type,
+            "batch_size": None if device.type == "cpu" else scoring.batch_size_for(model),
+        }
+
+
+def _results_of(batch: Batch | None) -> list[Result]:
+    """In the order of the files."""
+    if batch is None:
+        return []
+    results = {skipped.place: Result(None, skipped.cause) for skipped in batch.skipped}
+    scores = map(Result, batch.data.tolist(), batch.formats)
+    results.update(zip(batch.indices, scores, strict=True))
+    return [results[index] for index in sorted(results)]

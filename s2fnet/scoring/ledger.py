@@ -1,0 +1,109 @@
+"""A job's output, and beside it the record that `--resume` goes on from.
+
+The record has a line with the job's settings, then a line of exact results for each batch. The
+output follows from it, so a resumed job writes the output again, and a torn row does no harm.
+"""
+
+import fcntl
+import json
+import os
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from s2fnet.runtime.outputs import is_stream
+from s2fnet.scoring.sheets import Sheet
+
+_VERSION = 1
+_RECALLED_AT_ONCE = 4096
+_SYNC_SECONDS = 5.0
+
+
+class Result(NamedTuple):
+    logit: float | None
+    detail: str  # the file's format, or else why it has no score
+
+
+class Ledger(ExitStack):
+    def __init__(self, sheet: Sheet | None, settings: dict[str, Any]) -> None:
+        super().__init__()
+        self.sheet, self.settings = sheet, {"version": _VERSION, **settings}
+        self._output: Any = None
+        self._record: Any = None
+        self._synced_at = time.monotonic()
+
+    def open(self, resume: bool) -> None:
+        if self.sheet is None:
+            return
+        if is_stream(self.sheet.path):
+            self._output = self.enter_context(Path(self.sheet.path).open("ab"))  # noqa: SIM115
+        else:
+            self._open_files(Path(self.sheet.path), resume)
+        self.write(self.sheet.header)
+
+    def _open_files(self, path: Path, resume: bool) -> None:
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.open("ab").close()
+        self._output = self.enter_context(target.open("r+b"))
+        try:
+            fcntl.lockf(self._output, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise FileExistsError(f"{path}: another process is writing this file") from None
+        record = target.with_name(f".{target.name}.resume")
+        if resume and target.stat().st_size:
+            if not record.exists():
+                raise ValueError(
+                    f"cannot resume {path}: its record {record.name} is not beside it, so its "
+                    "weights and settings are unknown. Leave out --resume to start again"
+                )
+            self._record = self.enter_context(record.open("r+b"))
+            self._require_same_job(path, self._next_line() or {})
+        else:
+            self._output.truncate(0)  # first, so that no old row passes for the new job's
+            self._record = self.enter_context(record.open("w+b"))
+            self._append(self.settings)
+
+    def _require_same_job(self, path: Path, before: dict[str, Any]) -> None:
+        for name, value in json.loads(json.dumps(self.settings)).items():
+            if before.get(name) != value:
+                change = f"{name} {before.get(name)}, not {value}"
+                change = f"other {name}" if name in ("weights", "files") else change
+                raise ValueError(
+                    f"cannot resume {path}: it was begun with {change}. "
+                    "Use another output, or leave out --resume to start again"
+                )
+
+    def recall(self) -> list[Result]:
+        """The next results of the job's earlier runs. After the last, new ones may be added."""
+        results: list[Result] = []
+        while self._record and len(results) < _RECALLED_AT_ONCE and (line := self._next_line()):
+            results += map(Result._make, line)
+        if self._record and not results:
+            self._record.truncate(self._record.tell())
+            self._output.truncate(self._output.tell())
+        return results
+
+    def _next_line(self) -> Any:
+        start, line = self._record.tell(), self._record.readline()
+        try:
+            return json.loads(line[: line.rindex(b"\n")])
+        except ValueError:  # torn by a kill
+            self._record.seek(start)
+            return None
+
+    def add(self, results: list[Result]) -> None:
+        if self._record:
+            self._append(results)
+
+    def _append(self, line: object) -> None:
+        self._record.write(json.dumps(line, separators=(",", ":")).encode() + b"\n")
+        self._record.flush()
+        if time.monotonic() - self._synced_at > _SYNC_SECONDS:  # against a power cut
+            os.fdatasync(self._record.fileno())
+            self._synced_at = time.monotonic()
+
+    def write(self, lines: bytes) -> None:
+        self._output.write(lines)
+        self._output.flush()

@@ -1,0 +1,84 @@
+"""Scoring the validation images after an epoch, and judging epochs by them."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import numpy as np
+from torch import nn
+
+from s2fnet.data.labelled import Labelled
+from s2fnet.runtime.ranks import RankMonitor
+from s2fnet.scoring.files import Scoring, score
+from s2fnet.scoring.metrics import measure
+from s2fnet.training.folder import Row
+from s2fnet.training.losses import require_usable
+
+
+class Validation:
+    def __init__(self, images: Labelled, root: str, scoring: Scoring, monitor: RankMonitor) -> None:
+        self.images, self.root, self.scoring, self.monitor = images, root, scoring, monitor
+        self._checked = False
+
+    def run(self, model: nn.Module, stop: threading.Event) -> Row | None:
+        """None if it was asked to stop. Each image is scored once, by one of the processes."""
+        paths, ranks = self.images.paths, self.monitor.ranks
+        logits, example = np.full(len(paths), np.nan), ""
+        mine = np.arange(len(logits))[ranks.share]
+        self.monitor.begin("Validating", len(mine))
+        check, self._checked = not self._checked, True
+
+        def score_mine() -> tuple[np.ndarray, np.ndarray] | None:
+            nonlocal example
+            batches = score(model, paths, self.scoring, self.monitor, mine, check=check)
+            with closing(batches), _evaluating(model):
+                for batch in batches:
+                    if stop.is_set():
+                        return None
+                    logits[batch.indices] = batch.data.numpy()
+                    example = str(batch.skipped[0]) if batch.skipped else example
+            return mine, logits[mine]
+
+        for share in ranks.each(score_mine):
+            if share is None:
+                return None
+            logits[share[0]] = share[1]
+        labels = self.images.labels
+        files, lost = (
+            np.bincount(part, minlength=2) for part in (labels, labels[np.isnan(logits)])
+        )
+        require_usable(self.root, files, lost, example)
+        return _row(labels, logits)
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train()  # which a module may have given effects of its own
+        for part, training in modes.items():
+            part.training = training
+
+
+def _row(labels: np.ndarray, logits: np.ndarray) -> Row:
+    metrics = measure(labels, logits)
+    losses = np.logaddexp(0, np.where(labels, -logits, logits)[~np.isnan(logits)])
+    names = ("val_accuracy", "val_ap", "val_r_acc", "val_f_acc")
+    return {
+        "val_loss": float(losses.mean()),
+        **dict(zip(names, metrics.fractions, strict=True)),
+        "val_images": len(losses),
+        "val_skipped": metrics.skipped,
+    }
+
+
+def is_best(row: Row, earlier: list[Row]) -> bool:
+    return row.get("val_ap") is not None and all(_merit(row) > _merit(r) for r in earlier)
+
+
+def _merit(row: Row) -> tuple[float, float]:
+    """AP reaches 1 early on the training generator; the lower loss then decides."""
+    return row["val_ap"] or 0.0, -(row["val_loss"] or 0.0)
