@@ -8,11 +8,15 @@ import argparse
 import contextlib
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
+import zipfile
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -23,7 +27,7 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from s2fnet import Monitor, S2FNet, evaluate, predict_files, train
+from s2fnet import Monitor, S2FNet, Scoring, evaluate, predict_files, train
 from s2fnet.cli.terminal import out, table
 from s2fnet.data.folders import find_images
 from s2fnet.memory import keep_freed_memory
@@ -41,7 +45,7 @@ def write_set(root, count, sizes):
     """Crops of two photographs: the real class as JPEG, the fake as PNG. Repeats are links."""
     mirror = (0, 900), (0, 700), (0, 0)
     photos = [np.pad(photo, mirror, "reflect") for photo in load_sample_images().images]
-    random, distinct = np.random.RandomState(0), 4 * len(sizes)
+    draws, distinct = np.random.RandomState(0), 4 * len(sizes)
     for name, suffix in (("0_real", "jpg"), ("1_fake", "png")):
         (folder := root / name).mkdir(parents=True)
         for index in range(count // 2):
@@ -49,7 +53,7 @@ def write_set(root, count, sizes):
             if index >= distinct:
                 os.link(folder / f"{index % distinct:06}.{suffix}", path)
                 continue
-            (height, width), (top, left) = sizes[index % len(sizes)], random.randint(300, size=2)
+            (height, width), (top, left) = sizes[index % len(sizes)], draws.randint(300, size=2)
             photo = photos[index // len(sizes) % 2]
             Image.fromarray(photo[top : top + height, left : left + width]).save(path, quality=90)
     return root
@@ -115,6 +119,20 @@ def loader_rows(root, device):
     yield rate_row("one worker, of Pillow's rate", 0.8, *against(lambda: decoding(root), load))
 
 
+def packed(root, kind):
+    """The folder itself, or its files in an archive, in path order and without links."""
+    path = root.with_suffix(f".{kind}")
+    if kind == "loose" or path.exists():
+        return root if kind == "loose" else path
+    zipped = partial(zipfile.ZipFile, compression=zipfile.ZIP_DEFLATED)
+    with (zipped if kind == "zip" else partial(tarfile.open, dereference=True))(
+        path, "w"
+    ) as archive:
+        for file in find_images(root):
+            (archive.write if kind == "zip" else archive.add)(file, os.path.relpath(file, root))
+    return path
+
+
 def scoring_rows(name, root, device):
     model, cores = S2FNet().to(device).eval(), joblib.cpu_count()
     views = random_views(8 if device.type == "cpu" else 32, device)
@@ -125,11 +143,13 @@ def scoring_rows(name, root, device):
         # On the CPU the two share the cores; beside a GPU they overlap.
         return (sum if device.type == "cpu" else max)([computing, decoding(root, cores)])
 
-    def job():
-        options = {"output": root.parent / "scores.csv", "monitor": Quiet()}
-        list((predict_files if name == "predict" else evaluate)(model, root, **options))
+    def job(source):
+        options = {"output": root.parent / f"{name}.csv", "monitor": Quiet()}
+        list((predict_files if name == "predict" else evaluate)(model, source, **options))
 
-    yield rate_row(f"{name}, of decoding plus the model", 0.85, *against(allowed, job))
+    for kind in ("loose", "zip", "tar"):
+        times = against(allowed, partial(job, packed(root, kind)))
+        yield rate_row(f"{name}, {kind}, of decoding plus the model", 0.9, *times)
 
 
 def train_rows(root, device):
@@ -141,7 +161,7 @@ def train_rows(root, device):
         return per_image(lambda: trainer.step(views, labels, len(labels)), len(labels), device)
 
     def job():
-        train(root.parent / "run", train_root=root, epochs=1, device=device)
+        train(root.parent / "run", train_root=root, epochs=1, device=device, monitor=Quiet())
 
     yield rate_row("train, of the bare step", 0.9, *against(bare, job))
 
@@ -151,7 +171,7 @@ class Quiet(Monitor):
         pass
 
 
-class FirstStep(Monitor):
+class FirstStep(Quiet):
     def advance(self, images, loss=None):
         raise KeyboardInterrupt
 
@@ -159,30 +179,60 @@ class FirstStep(Monitor):
 def probe(job, root):
     """Runs in a fresh process, with a small model so that the cost per file shows."""
     keep_freed_memory()
+    model = S2FNet(size=4, grid=1, lfa="none", channels=8).eval()
+    options = {
+        "output": f"{root}.{job}.csv",
+        "monitor": Quiet(),
+        "scoring": Scoring(batch_size=256),
+    }
     began = time.perf_counter()
     if job == "train":
         with contextlib.suppress(KeyboardInterrupt):
             train(f"{root}.run", train_root=root, image_size=64, device="cpu", monitor=FirstStep())
+    elif job == "eval":
+        evaluate(model, root, **options)
+    elif job == "listed":
+        deque(predict_files(model, files_from=f"{root}.txt", **options), maxlen=0)
     else:
-        evaluate(S2FNet(size=16), root, output=f"{root}.csv", monitor=Quiet())
+        deque(predict_files(model, root, **options), maxlen=0)
     peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
-    print(json.dumps([time.perf_counter() - began, int(peak) / 1024]))
+    print(json.dumps([time.perf_counter() - began, int(peak) * 1024]))
 
 
-def scale_rows(root, device):
-    jobs = ("eval", 1_000, "eval"), ("train", 72_000, "train to its first step")
-    for job, count, name in jobs:
-        files, results = write_set(root.parent / f"{job}_files", count, [(64, 64)]), []
-        for copies in (1, 10):
-            (linked := root.parent / f"{job}_{copies}").mkdir()
-            for copy in range(copies):
-                (linked / str(copy)).symlink_to(files)
-            code = f"from bench.pipeline import probe; probe({job!r}, {str(linked)!r})"
-            results.append(json.loads(subprocess.check_output([sys.executable, "-c", code])))
-        for unit, (few, many) in zip(("s", "MiB"), zip(*results, strict=True), strict=True):
-            measured = f"{many / few:.2f}×: {few:,.1f} to {many:,.1f} {unit}"
-            title = f"{name}, {count:,} to {10 * count:,} files"
-            yield title, "10× or less", measured, many <= 10 * few
+def many_files(root, count):
+    """Two flat folders of hard links to tiny images, and a shuffled list of them."""
+    if root.exists():
+        return root
+    names = []
+    for number in range(count):
+        names.append(f"{root}/{number % 2}_{('real', 'fake')[number % 2]}/image_{number:09}.bmp")
+        if number % 50_000 < 2:  # a file system limits the links to one file
+            Path(names[-1]).parent.mkdir(parents=True, exist_ok=True)
+            Image.effect_noise((16, 16), 50).convert("RGB").save(names[-1])
+        else:
+            os.link(names[-3], names[-1])
+    random.Random(0).shuffle(names)
+    Path(f"{root}.txt").write_text("\n".join(names))
+    return root
+
+
+def scale_rows(job, root, device):
+    counts, results = (100_000, 1_000_000), []
+    for count in counts:
+        files = many_files(root.parent / f"files_{count}", count)
+        code = f"from bench.pipeline import probe; probe({job!r}, {str(files)!r})"
+        results.append(json.loads(subprocess.check_output([sys.executable, "-c", code])))
+    (short, small), (long, large) = results
+    name = {"train": "train to its first step", "listed": "predict --files-from"}.get(job, job)
+    title, each = f"{name}, 100,000 to 1,000,000 files", (large - small) / (counts[1] - counts[0])
+    yield (
+        title,
+        "10× or less",
+        f"{long / short:.1f}×: {short:.1f} to {long:.1f} s",
+        long <= 10 * short,
+    )
+    sizes = f"{each:.0f} bytes: {small >> 20} to {large >> 20} MiB"
+    yield title, "200 bytes a file or less", sizes, each <= 200
 
 
 PARTS = {
@@ -191,7 +241,7 @@ PARTS = {
     "predict": partial(scoring_rows, "predict"),
     "eval": partial(scoring_rows, "eval"),
     "train": train_rows,
-    "scale": scale_rows,
+    **{f"scale-{job}": partial(scale_rows, job) for job in ("predict", "listed", "eval", "train")},
 }
 
 

@@ -28,6 +28,7 @@ def check_outputs(outputs: Iterable[Output], inputs: Iterable[PathLike | None] =
     taken: dict[object, PathLike] = {}
     files = [output for output in outputs if not (output.may_stream and is_stream(output.path))]
     for output in files:
+        _check_place(Path(output.path))
         if (identity := _identity(output.path)) in taken:
             raise ValueError(f"{output.path}: one output would overwrite the other")
         taken[identity] = output.path
@@ -36,7 +37,6 @@ def check_outputs(outputs: Iterable[Output], inputs: Iterable[PathLike | None] =
         if (identity := _identity(source)) in taken:
             raise ValueError(f"{taken[identity]}: this output would overwrite the input {source}")
     for output in files:
-        _check_place(Path(output.path))
         _check_kind(output)
 
 

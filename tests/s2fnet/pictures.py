@@ -112,3 +112,15 @@ class Recorder(Monitor):
 
     def warn(self, message):
         self.warnings.append(message)
+
+
+class After(Monitor):
+    """Acts once so many batches, of training or validation, are done."""
+
+    def __init__(self, batches, action):
+        self.left, self.action = batches, action
+
+    def advance(self, images, loss=None):
+        self.left -= 1
+        if self.left == 0:
+            self.action()

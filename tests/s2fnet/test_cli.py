@@ -4,15 +4,16 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
-import torch
 from PIL import Image
 from typer.testing import CliRunner
 
 from s2f_kernels import selftest
 from s2fnet import ModelConfig, load, save
-from s2fnet.cli import app
+from s2fnet.cli import app, terminal
+from s2fnet.models import detector
 from tests.s2fnet.pictures import lively_model, read_csv, write_bad_files, write_image, write_set
 
 
@@ -76,11 +77,10 @@ def test_patch_settings_come_from_the_checkpoint_unless_given():
         assert float(printed.split()[0]) == pytest.approx(model.predict(path).item(), abs=6e-7)
 
 
-def operators_in(line):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+def fused_passes_in(line):
+    with mock.patch.object(detector, "fused_features", wraps=detector.fused_features) as passes:
         printed = run(f"{line} --device cpu --num-workers 0").stdout
-    ours = {event.name for event in profile.events() if event.name.startswith("s2f_kernels::")}
-    return {name for name in ours if "smash" not in name}, printed
+    return passes.call_count, printed
 
 
 @pytest.mark.parametrize(
@@ -93,8 +93,8 @@ def operators_in(line):
     ],
 )
 def test_no_fused_gives_the_same_on_the_references(line):
-    fused, printed = operators_in(line.format("a"))
-    plain, printed_plain = operators_in(f"{line.format('b')} --no-fused")
+    fused, printed = fused_passes_in(line.format("a"))
+    plain, printed_plain = fused_passes_in(f"{line.format('b')} --no-fused")
     assert fused
     assert not plain
     if line.startswith("train"):
@@ -138,6 +138,35 @@ def test_eval_finishes_the_rest_and_exits_1():
     result = run("eval --data-root data --weights w.safetensors", 1)
     assert re.search(r"\[bold\]gan +4 +4 +4 ", result.stdout)
     assert "4 file(s) were skipped" in result.stderr
+
+
+def test_a_missing_set_is_named_and_exits_1():
+    Path("data/sd").symlink_to("unmounted")
+    result = run("eval --data-root data --weights w.safetensors", 1)
+    assert "missing data/sd: a dead link" in result.stderr
+    assert re.search(r"avg +4 +4 +0 ", result.stdout)
+    assert "missing" in run("train --train-root data --image-size 16 --epochs 1", 1).stderr
+    assert Path("outputs/train/model_epoch_1.safetensors").exists()
+
+
+def test_the_table_fits_80_columns_with_whole_names(monkeypatch):
+    monkeypatch.setattr(terminal.out, "width", 80)
+    write_set(Path(f"data/{(name := 'imagenet_ai_0419_stable_diffusion_v_1_4')}/valid"))
+    result = run("eval --data-root data --weights w.safetensors --split val --degrade webp:80")
+    header, *lines = result.stdout.splitlines()
+    assert header.split()[-3:] == ["AUC", "TPR@1%", "TPR@5%"]
+    assert lines[1] == name
+    assert {len(line) for line in lines if line != name} == {len(header)}
+    assert len(header) <= 80
+    assert "data, split val: 8 real and 8 fake images" in result.stderr
+
+
+def test_predict_reads_a_list_from_standard_input():
+    names = ["data/[bold]gan/1_fake/01.png", "gone.png", "data/[bold]gan/0_real/00.png"]
+    words = ["predict", "--files-from", "-", "--weights", "w.safetensors"]
+    result = CliRunner().invoke(app, words, input="\r\n".join(names).encode("utf-16"))
+    assert [line.split()[-1] for line in result.stdout.splitlines()] == names[::2]
+    assert (result.exit_code, "skipped gone.png: No such file" in result.stderr) == (1, True)
 
 
 @pytest.mark.parametrize(

@@ -156,6 +156,34 @@ def test_degrading_comes_before_the_patches(model, tmp_path):
     assert not list(predict_files(model, small, scoring=scorings[-1]))
 
 
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(-30, 30)), max_size=300))
+def test_auc_and_detection_rates_follow_their_definitions(pairs):
+    labels, logits = map(np.array, zip(*pairs, (0, 0), (1, 1), strict=True))
+    m, real, fake = measure(labels, logits.astype(float)), logits[labels == 0], logits[labels == 1]
+    assert m.auc == pytest.approx((np.sign(fake[:, None] - real).mean() + 1) / 2)
+    for rate, allowed in ((m.tpr_at_1, 0.01), (m.tpr_at_5, 0.05)):
+        cuts = [cut for cut in range(-30, 32) if (real >= cut).mean() <= allowed]
+        assert rate == pytest.approx((fake >= min(cuts)).mean())
+
+
+def test_the_detection_rate_allows_exactly_its_false_alarms():
+    m = measure(np.repeat([0, 1], [100, 4]), np.array([*range(100), 99.5, 98.5, 94.5, 93.5]))
+    assert (m.tpr_at_1, m.tpr_at_5) == (0.5, 0.75)
+
+
+def test_shared_real_images_are_scored_once_and_count_with_every_set(model, tmp_path):
+    for seed, name in enumerate(["coco"] * 3 + ["gan", "sd", "sd"]):
+        write_image(tmp_path / f"in/{name}/{seed}.png", seed)
+    (tmp_path / "apart").mkdir()
+    for name, target in (("real", "coco"), ("fake", "sd")):
+        (tmp_path / "apart" / name).symlink_to(tmp_path / "in" / target)
+    output, real = tmp_path / "rows.csv", tmp_path / "in/coco"
+    result = evaluate(model, tmp_path / "in", real=real, output=output, scoring=HERE)
+    assert result.sets["sd"] == evaluate(model, tmp_path / "apart", scoring=HERE).mean
+    assert [metrics[:2] for _, metrics in result.rows()] == [(3, 1), (3, 2), (3, 3)]
+    assert [row[0] for row in read_csv(output)[1:]] == ["gan", "sd", "sd", "coco", "coco", "coco"]
+
+
 def test_ap_ranks_logits_whose_probabilities_tie():
     assert measure(np.array([0, 1]), np.array([50.0, 60.0])).ap == 1
 

@@ -17,8 +17,8 @@ from tests.s2fnet.pictures import touch, unreadable
 
 NAMES = st.binary(max_size=12).filter(lambda name: 0 not in name).map(os.fsdecode)
 ENTRIES = (
-    st.builds(Entry, NAMES)
-    | st.builds(Entry, NAMES, st.builds(Member, *[st.integers(0, 2**40)] * 6))
+    NAMES.map(Entry)
+    | st.builds(Entry, NAMES, st.builds(Member, *[st.integers(0, 2**40)] * 6), st.none())
     | st.builds(Entry, NAMES, st.none(), st.text(min_size=1))
 )
 

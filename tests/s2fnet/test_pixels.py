@@ -110,7 +110,7 @@ def test_an_undeclared_depth_is_not_guessed(picture, bits, kind):
     }
     with pytest.raises(ValueError, match="declares no depth"):
         read_image(writers[kind](samples))
-    assert_shows(writers[kind](in_bits(picture, 16, ">u2")), picture)
+    assert_shows(writers[kind]((picture.astype(int) * 257).astype(">u2")), picture)
 
 
 def test_other_conventions_give_the_picture():
@@ -159,8 +159,10 @@ def test_a_clear_colour_is_white(picture):
     deep, image = picture.astype(int) * 256 + 7, Image.fromarray(picture.squeeze())
     assert_shows(deep_png(deep, clear=deep[0, 0]), expected)
     assert_shows(saved(image, transparency=image.getpixel((0, 0))), expected)
-    palette = image.convert("RGB").quantize(256)
-    assert_shows(saved(palette, "GIF", transparency=palette.getpixel((0, 0))), expected)
+    palette = Image.fromarray(np.arange(64, dtype=np.uint8).reshape(8, 8))
+    palette.putpalette(np.broadcast_to(expected, (8, 8, 3)).astype(np.uint8).tobytes())
+    palette.putpalette([0, 0, 0, *palette.getpalette()[3:]])
+    assert_shows(saved(palette, "GIF", transparency=0), expected)
 
 
 def test_sixteen_bit_grey_with_alpha():

@@ -1,24 +1,22 @@
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
 import torch
 
-from s2fnet import ModelConfig, Monitor, PatchCraft, S2FNet, evaluate, load, save, train
+from s2fnet import ModelConfig, PatchCraft, S2FNet, evaluate, load, save, train
 from s2fnet.training.folder import RunFolder
 from s2fnet.training.recipe import Recipe
 from s2fnet.training.run import Stopped
 from s2fnet.training.step import Trainer
 from tests.agreement import assert_same_state
 from tests.backends import REAL, on
-from tests.s2fnet.pictures import Recorder, read_csv, write_bad_files, write_set
+from tests.s2fnet.pictures import After, Recorder, read_csv, write_bad_files, write_set
+from tests.s2fnet.processes import TORCHRUN, started
 
 
 @pytest.fixture(scope="module")
@@ -46,44 +44,12 @@ def assert_same_run(first, second):
     assert next(untimed) == next(untimed)
 
 
-class After(Monitor):
-    """Acts once so many batches, of training or validation, are done."""
-
-    def __init__(self, batches, action):
-        self.left, self.action = batches, action
-
-    def advance(self, images, loss=None):
-        self.left -= 1
-        if self.left == 0:
-            self.action()
-
-
-@contextmanager
 def command(settings, folder, *flags, launcher=()):
-    """`s2fnet train` in a process group of its own, with as many threads as this process."""
+    """`s2fnet train`, with as many threads as this process."""
     words = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     threads = 1 if launcher else torch.get_num_threads()
-    with subprocess.Popen(
-        [
-            sys.executable,
-            *launcher,
-            "-m",
-            "s2fnet",
-            "train",
-            f"--output-dir={folder}",
-            *words,
-            *flags,
-        ],
-        env=os.environ | {"OMP_NUM_THREADS": str(threads)},
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL if process.poll() else signal.SIGTERM)
+    program = "-m", "s2fnet", "train", f"--output-dir={folder}"
+    return started(*launcher, *program, *words, *flags, threads=threads)
 
 
 def wait_for_a_step(process, folder):
@@ -165,15 +131,8 @@ def test_a_signal_to_every_process_loses_nothing(settings, tmp_path, number):
 def test_torchrun_counts_each_image_once_and_resumes(settings, tmp_path):
     """With a batch of two, a bad file leaves a process with nothing to learn from."""
     settings = settings | {"batch_size": 2}
-    torchrun = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    )
     with command(
-        settings, tmp_path / "run", "--epochs=1000", "--checkpoint-seconds=0", launcher=torchrun
+        settings, tmp_path / "run", "--epochs=1000", "--checkpoint-seconds=0", launcher=TORCHRUN
     ) as process:
         wait_for_a_step(process, tmp_path / "run")
         process.terminate()
@@ -181,7 +140,7 @@ def test_torchrun_counts_each_image_once_and_resumes(settings, tmp_path):
     epochs = len(RunFolder(tmp_path / "run").read_state()["history"]) + 1
     for name in ("run", "unbroken"):
         with command(
-            settings, tmp_path / name, f"--epochs={epochs}", "--resume", launcher=torchrun
+            settings, tmp_path / name, f"--epochs={epochs}", "--resume", launcher=TORCHRUN
         ) as process:
             errors = process.communicate(timeout=120)[1]
         assert process.returncode == 0, errors
@@ -226,15 +185,18 @@ def test_another_run_is_never_overwritten(settings, unbroken, tmp_path):
     assert_same_run(unbroken, folder)
 
 
+@pytest.mark.parametrize(
+    ("seconds", "subject", "step"), [(99, "loss is", 3), (0, "weights are", 2)]
+)
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(
-    settings, unbroken, tmp_path, monkeypatch
+    settings, unbroken, tmp_path, monkeypatch, seconds, subject, step
 ):
     def poison():
         monkeypatch.setattr(S2FNet, "mean", (np.nan,) * 3)
         monkeypatch.setattr(S2FNet, "std", (np.nan,) * 3)
 
-    with pytest.raises(FloatingPointError, match="loss is not finite by step 3 of epoch 1"):
-        train(tmp_path, monitor=After(2, poison), checkpoint_seconds=0, **settings)
+    with pytest.raises(FloatingPointError, match=f"{subject} not finite by step {step} of epoch 1"):
+        train(tmp_path, monitor=After(2, poison), checkpoint_seconds=seconds, **settings)
     monkeypatch.undo()
     train(tmp_path, resume=True, device="cpu", num_workers=0)
     assert_same_run(unbroken, tmp_path)
