@@ -221,16 +221,14 @@ def scale_rows(job, root, device):
     for count in counts:
         files = many_files(root.parent / f"files_{count}", count)
         code = f"from bench.pipeline import probe; probe({job!r}, {str(files)!r})"
-        results.append(json.loads(subprocess.check_output([sys.executable, "-c", code])))
-    (short, small), (long, large) = results
+        began = time.perf_counter()
+        reported = json.loads(subprocess.check_output([sys.executable, "-c", code]))
+        results.append((time.perf_counter() - began, *reported))
+    (short, short_job, small), (long, long_job, large) = results
     name = {"train": "train to its first step", "listed": "predict --files-from"}.get(job, job)
     title, each = f"{name}, 100,000 to 1,000,000 files", (large - small) / (counts[1] - counts[0])
-    yield (
-        title,
-        "10× or less",
-        f"{long / short:.1f}×: {short:.1f} to {long:.1f} s",
-        long <= 10 * short,
-    )
+    times = f"{short:.1f} to {long:.1f} s; without imports {short_job:.1f} to {long_job:.1f} s"
+    yield title, "10× or less", f"{long / short:.1f}×: {times}", long <= 10 * short
     sizes = f"{each:.0f} bytes: {small >> 20} to {large >> 20} MiB"
     yield title, "200 bytes a file or less", sizes, each <= 200
 
