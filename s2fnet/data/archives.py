@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import posixpath
 import re
 import struct
@@ -11,7 +12,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from s2fnet.data.images import SUFFIXES, ImageError, cause_of, has_image_header, open_file
@@ -25,8 +25,15 @@ _PART = re.compile(
     r"\.(z\d\d+|part\d+\.rar|(zip|tar|tar\.gz|tgz|7z)[._-](part[._-]?)?(\d+|[a-f][a-z]))$",
     re.IGNORECASE,
 )
+_DOWNLOAD = re.compile(r"\.(zip|tar|tar\.gz|tgz)\.(part|partial|crdownload)$", re.IGNORECASE)
 _OTHER_ARCHIVE = re.compile(r"\.(rar|7z|tar\.(xz|bz2|zst|lz4)|txz|tbz2?)$", re.IGNORECASE)
 _SPLIT = "part of a split archive; join or unpack the parts first"
+_UNREADABLE = {
+    _PART: _SPLIT,
+    _DOWNLOAD: "an unfinished download",
+    _OTHER_ARCHIVE: "only .zip, .tar and .tar.gz archives are read; unpack it first",
+}
+_ON_THE_WAY = re.compile(r"\.(zip|tar|tar\.gz|tgz)(?=/)", re.IGNORECASE)
 _CLUTTER = {"thumbs.db", "__macosx"}
 _NO_IMAGES = (".cls", ".json", ".txt", ".csv", ".xml", ".npy", ".mp4")
 _LONGEST_LABEL = 256
@@ -52,8 +59,14 @@ def is_clutter(name: str) -> bool:
 
 def archive_stem(name: str) -> str | None:
     """The name of an archive without its extensions, whether we can read it or not."""
-    found = _ARCHIVE.search(name) or _PART.search(name) or _OTHER_ARCHIVE.search(name)
-    return name[: found.start()] if found else None
+    matches = filter(None, (kind.search(name) for kind in (_ARCHIVE, *_UNREADABLE)))
+    return next((name[: match.start()] for match in matches), None)
+
+
+def archive_around(path: str) -> str | None:
+    """`shard.tar`, of the member or the folder `shard.tar/inner`."""
+    candidates = (path[: match.end()] for match in _ON_THE_WAY.finditer(path))
+    return next(filter(os.path.isfile, candidates), None)
 
 
 def sample_key(path: str) -> str:
@@ -88,11 +101,9 @@ def list_archive(path: str) -> Contents:
 
 
 def _why_unreadable(path: str) -> str | None:
-    if _PART.search(path) or (_is_zip(path) and Path(path[:-3] + "z01").exists()):
+    if _is_zip(path) and os.path.exists(path[:-3] + "z01"):  # noqa: PTH110
         return _SPLIT
-    if _OTHER_ARCHIVE.search(path):
-        return "only .zip, .tar and .tar.gz archives are read; unpack it first"
-    return None
+    return next((cause for kind, cause in _UNREADABLE.items() if kind.search(path)), None)
 
 
 def _is_zip(path: str) -> bool:

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import IO
 
-from s2fnet.data.archives import archive_stem, is_clutter, list_archive
+from s2fnet.data.archives import archive_around, archive_stem, is_clutter, list_archive
 from s2fnet.data.images import SUFFIXES, cause_of, is_image
 from s2fnet.data.paths import Entry, Paths
 from s2fnet.runtime.settings import PathLike
@@ -24,6 +24,25 @@ class Kind(Enum):
     FOLDER = auto()  # or a dead link, which may have been one
     ARCHIVE = auto()
     OTHER = auto()
+
+
+class _Members:
+    """Finds members by the names that we print, and lists each archive once."""
+
+    def __init__(self) -> None:
+        self._archives: dict[str, tuple[dict[str, Entry], str | None]] = {}
+
+    def at(self, path: str, archive: str) -> list[Entry]:
+        if archive not in self._archives:
+            images, _, fault = list_archive(archive)
+            self._archives[archive] = {entry.path: entry for entry in images}, fault
+        entries, fault = self._archives[archive]
+        if path in entries:
+            return [entries[path]]
+        below = [entry for name, entry in entries.items() if name.startswith(f"{path}/")]
+        if fault or not below:
+            below.append(Entry(path, None, fault or "no such image in the archive"))
+        return below
 
 
 def identity_of(path: PathLike) -> Identity:
@@ -78,13 +97,15 @@ def find_images(*sources: PathLike, files_from: PathLike | None = None) -> Paths
 
     What cannot be listed becomes an entry with a fault, in its place.
     """
-    paths = Paths()
+    paths, members = Paths(), _Members()
     for source in sources:
-        if not os.path.lexists(source):
+        if not os.path.lexists(source) and not archive_around(os.fspath(source)):
             raise FileNotFoundError(f"{source}: no such file or folder")
-        _extend(paths, _expand(str(Path(source))), f"{source}: no images in it")
+        _extend(paths, _expand(str(Path(source)), members), f"{source}: no images in it")
     if files_from is not None:
-        listed = (entry for line in _read_list(files_from) for entry in _expand_listed(line))
+        listed = (
+            entry for line in _read_list(files_from) for entry in _expand_listed(line, members)
+        )
         _extend(paths, listed, f"{files_from}: no paths in this list")
     return paths
 
@@ -97,15 +118,18 @@ def _extend(paths: Paths, entries: Iterable[str | Entry], if_empty: str) -> None
         raise ValueError(if_empty)
 
 
-def _expand(path: str) -> Iterable[str | Entry]:
+def _expand(path: str, members: _Members) -> Iterable[str | Entry]:
+    if archive := archive_around(path):
+        return members.at(path, archive)
     if os.path.isdir(path):  # noqa: PTH112
         return _below(path)
     return [path] if archive_stem(path) is None else _inside(path)
 
 
-def _expand_listed(path: str) -> Iterator[str | Entry]:
+def _expand_listed(path: str, members: _Members) -> Iterator[str | Entry]:
     """A line with an image's extension costs no call, and an empty folder is one failed line."""
-    entries = iter([path] if path.lower().endswith(SUFFIXES) else _expand(path))
+    is_loose = path.lower().endswith(SUFFIXES) and not archive_around(path)
+    entries = iter([path] if is_loose else _expand(path, members))
     yield next(entries, None) or Entry(path, None, "no images in it")
     yield from entries
 

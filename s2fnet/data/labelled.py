@@ -1,16 +1,16 @@
 """The images of a data set that a job reads, each with its label and its set."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from s2fnet.data import classes
 from s2fnet.data.classes import CLASS_NAMES, FAKE, REAL, Claim, Claims
-from s2fnet.data.folders import identity_of
 from s2fnet.data.paths import Paths
 from s2fnet.data.splits import Wanted, divide, split_of
-from s2fnet.data.tree import Archive, Files, Folder, Inner, Tree
+from s2fnet.data.tree import Archive, Files, Folder, Inner, Tree, location_of
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.settings import PathLike
 
@@ -58,8 +58,9 @@ def find_labelled(
 
     The images in `real` count with every set, and then those outside class folders are fake.
     """
-    if real is not None and identity_of(real) == identity_of(root):
-        raise ValueError(f"{real}: --real must be another folder than the root")
+    above = (root, *Path(root).resolve().parents)
+    if real is not None and location_of(real) in map(location_of, above):
+        raise ValueError(f"{real}: --real must be another folder than the root, and not hold it")
     search = _Search(Tree(wanted.archives, real), wanted, monitor, real)
     search.visit(top := search.tree.root(root), _Place())
     if real is not None:
@@ -76,11 +77,14 @@ class _Search:
         self.lacking: dict[Folder | None, str] = {}  # by top: that the wanted split is not there
         self.missing: dict[str, str] = {}
         self.splits: set[str] = set()
+        self.generators: set[Folder] = set()  # the tops whose images need no class folder
         self.turn = 0
 
     def visit(self, folder: Folder, place: _Place) -> None:
         if folder.fault:
             self.missing[folder.path] = folder.fault
+        if folder.holds_left_out and place.top:  # as `coco` does, of `coco/val2017`
+            self.generators.discard(place.top)
         claims = classes.claims_among(folder.folders)
         for item, split in self._to_read(folder, place):
             self.turn += not isinstance(folder, Archive | Inner)
@@ -122,12 +126,14 @@ class _Search:
             elif not split and holds_data(item):
                 self.tree.passed_over.append(f"{item.path}, which is in no split")
             elif split and division.reads_the_rest:
-                self.monitor.note(f"{item.path} is held out")
+                self.monitor.note(f"{item.path} is another split, and is not read")
 
     def _place_of(self, folder: Folder, claim: Claim | None, place: _Place) -> _Place:
         is_top = place.top is None and not place.shared and bool(folder.name)
         if is_top:
             self.tops[folder] = claim
+            if self.real is not None:
+                self.generators.add(folder)
         presumed_fake = self.real is not None and not place.claims
         if presumed_fake and claim and not claim.paired and folder.name.lower() == "nature":
             is_category = claim.among_others and not is_top
@@ -148,9 +154,7 @@ class _Search:
         label = claim.label if claim and own is None else own
         if found.place.shared and label != REAL:
             raise classes.ambiguity(example, "fake", found.place.claims[0])
-        if label is None and self.real is not None and found.place.top is not None:
-            return FAKE
-        return label
+        return FAKE if label is None and found.place.top in self.generators else label
 
     def _is_one_set(self, labelled: list[tuple[_Found, int]]) -> bool:
         """A lone `real` beside whole sets is one of them, and does not merge them."""
@@ -188,7 +192,9 @@ class _Search:
             is_named = any(f"{path}/".startswith(f"{top.path}/") for path in self.missing)
             if top in present or is_named or self.wanted.splits == ("train",):
                 continue
-            if top in self.lacking:
+            if self.real is not None and top not in self.generators:
+                self.lacking.pop(top, None)
+            elif top in self.lacking:
                 self.missing[top.path] = self.lacking.pop(top)
             elif classes.holds_labels(top) or not any(f.has_other_files for f in top.walk()):
                 self.missing[top.path] = "no images in this set"

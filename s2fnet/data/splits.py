@@ -1,5 +1,6 @@
 """Which folders are the splits of a data set, and which of them a job reads."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,6 +9,11 @@ from s2fnet.data.tree import Folder
 from s2fnet.runtime.settings import require
 
 _SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+# Not splits, but beside such a name one is no category: "test_sdxl", "training", "holdout".
+_LIKE_A_SPLIT = re.compile(
+    r"(?<![a-z])(train|test|val|valid|validation|eval|dev|hold_?out)(ing|set|data)?(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 class Wanted(NamedTuple):
@@ -48,7 +54,11 @@ def divide(
     if len(there) == 1:
         rest = [child for split, child in children if not split]
         labelled_files = bool(folder.files) and holds_data(folder)
-        if any(map(holds_data, rest)) or labelled_files:
+        alike = [child.name.lower() for child in rest if _LIKE_A_SPLIT.search(child.name)]
+        if alike and (there == ["train"] or any("train" in name for name in alike)):
+            if there[0] not in wanted.splits and not wanted.insists:
+                return Division(None, there, reads_the_rest=True)
+        elif any(map(holds_data, rest)) or labelled_files:
             if there == ["train"]:  # ForenSynths has a category of locomotives
                 return None
             if wanted.splits == ("train",):

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
-from s2fnet.data.archives import Contents, archive_stem, list_archive, sample_key
+from s2fnet.data.archives import Contents, archive_around, archive_stem, list_archive, sample_key
 from s2fnet.data.folders import Identity, Kind, identity_of, scan, why_unlisted
 from s2fnet.data.paths import Entry, Paths
 from s2fnet.runtime.settings import PathLike
@@ -24,35 +24,51 @@ class Files:
 
 
 class Tree:
-    """`left_out` is a folder that is read on its own, if the root holds it."""
+    """`left_out` is a folder that is read on its own, and so not as a part of the root."""
 
     def __init__(self, archives: bool, left_out: PathLike | None = None) -> None:
         self.paths, self.reads_archives = Paths(), archives
-        self.left_out = None if left_out is None else identity_of(left_out)
+        self.left_out = None if left_out is None else location_of(left_out)
         self.passed_over: list[str] = []
 
     def root(self, path: PathLike) -> "Folder":
-        identity_of(path)  # a root that is not there is the caller's mistake
+        text, (_, inner) = str(Path(path)), location_of(path)
         name = Path(os.path.abspath(path)).name  # noqa: PTH100 (a link keeps its name)
         if Path(path).is_dir():
-            return Folder(self, str(Path(path)), name)
-        if (stem := archive_stem(name)) is None:
+            return Folder(self, text, name)
+        if (stem := name if inner else archive_stem(name)) is None:
             raise NotADirectoryError(f"{path}: neither a folder nor a .zip, .tar or .tar.gz")
         if not self.reads_archives:
             raise ValueError(f"{path}: training reads no archives; unpack it first")
-        return Archive(self, str(Path(path)), stem)
+        return Archive(self, text, stem)
+
+
+def location_of(path: PathLike) -> tuple[Identity, str]:
+    """The same under any path: a file or folder, and perhaps a folder inside that archive."""
+    text = str(Path(path))
+    outer = archive_around(text) or text
+    return identity_of(outer), text[len(outer) :]
 
 
 class Folder:
     """`name` is what the folder means: for `test-003.tar`, "test"."""
 
-    __slots__ = ("_above", "_fault", "_items", "has_other_files", "name", "path", "tree")
+    __slots__ = (
+        "_above",
+        "_fault",
+        "_items",
+        "has_other_files",
+        "holds_left_out",
+        "name",
+        "path",
+        "tree",
+    )
 
     def __init__(self, tree: Tree, path: str, name: str, above: tuple[Identity, ...] = ()) -> None:
         self.tree, self.path, self.name, self._above = tree, path, name, above
         self._items: list[Folder | Files] | None = None
         self._fault: str | None = None
-        self.has_other_files = False
+        self.has_other_files = self.holds_left_out = False
 
     @property
     def items(self) -> "list[Folder | Files]":
@@ -96,17 +112,21 @@ class Folder:
             for path, kind in scan(self.path):
                 if kind is Kind.IMAGE:
                     self._add(path)
-                elif kind is Kind.OTHER or self._is_left_out(path):
+                elif kind is Kind.OTHER:
                     self.has_other_files = True
+                elif self._left_out_of(path) == "":
+                    self.holds_left_out = True
                 else:
                     self._add_folder(path, kind, above)
         except OSError as error:
             self._fault = why_unlisted(self.path, error)
         _join_shards([folder for folder in self.folders if isinstance(folder, Archive)])
 
-    def _is_left_out(self, path: str) -> bool:
+    def _left_out_of(self, path: str) -> str | None:
+        """Empty if all of it is left out, or else the folder inside an archive that is."""
         left_out = self.tree.left_out
-        return bool(left_out) and os.path.exists(path) and identity_of(path) == left_out  # noqa: PTH110
+        is_it = left_out and os.path.exists(path) and identity_of(path) == left_out[0]  # noqa: PTH110
+        return left_out[1] if left_out and is_it else None
 
     def _add_folder(self, path: str, kind: Kind, above: tuple[Identity, ...]) -> None:
         name = path.rpartition("/")[2]
@@ -116,7 +136,7 @@ class Folder:
         stem = str(archive_stem(name))
         if _holds_files(Path(path).with_name(stem)):
             self.has_other_files = True
-            self.tree.passed_over.append(f"{path}, which is unpacked beside it")
+            self.tree.passed_over.append(f"{path}, since the folder {stem} lies beside it")
         elif self.tree.reads_archives:
             self.items.append(Archive(self.tree, path, stem, nested=True))
         else:
@@ -141,13 +161,21 @@ class Archive(Folder):
         self._nested = nested
 
     def _list(self) -> None:
-        contents = list_archive(self.path)
+        archive = archive_around(self.path) or self.path
+        contents = list_archive(archive)
         self._fault, self.has_other_files = contents.fault, True
         if self._nested and not contents.fault and self._lies_unpacked(contents):
             self.tree.passed_over.append(f"{self.path}, which is unpacked beside it")
             return
         inside: dict[str, Folder] = {self.path: self}
+        inner = self._left_out_of(archive)
+        left_out = f"{archive}{inner}/" if inner and archive + inner != self.path else "\0"
         for entry in contents.images:
+            if not entry.path.startswith(f"{self.path}/"):
+                continue
+            if entry.path.startswith(left_out):
+                self._inner(left_out[:-1].rpartition("/")[0], inside).holds_left_out = True
+                continue
             text, label = contents.classes.get(sample_key(entry.path)), None
             if text in ("0", "1"):
                 label = int(text)
@@ -156,6 +184,7 @@ class Archive(Folder):
             self._inner(entry.path.rpartition("/")[0], inside)._add(entry, label)
         stem = archive_stem(self.path.rpartition("/")[2])
         if len(self.items) == 1 and [folder.name for folder in self.folders] == [stem]:
+            self.holds_left_out = self.folders[0].holds_left_out
             self._items = self.folders[0].items  # `zip -r a.zip a` wraps all in one folder
 
     def _inner(self, path: str, inside: dict[str, Folder]) -> Folder:

@@ -1,5 +1,7 @@
 """A model as it is in eval mode, without touching its mode: another thread may be training it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import TypeVar
 
@@ -35,6 +37,22 @@ def eval_twin(module: Model) -> Model:
     twins = {name: None if child is None else eval_twin(child) for name, child in children.items()}
     vars(twin).update(training=False, _modules=twins, _compiled_call_impl=None)
     return twin
+
+
+@contextmanager
+def buffers_kept(model: nn.Module) -> Iterator[None]:
+    """Undoes what passes in train mode do to the buffers, in place or by replacing them."""
+    before = [
+        (part, name, buffer, buffer.detach().clone())
+        for part in model.modules()
+        for name, buffer in part.named_buffers(recurse=False)
+    ]
+    try:
+        yield
+    finally:
+        for part, name, buffer, value in before:
+            buffer.detach().copy_(value)
+            setattr(part, name, buffer)
 
 
 def _is_training(module: nn.Module) -> bool:

@@ -3,11 +3,13 @@
 The kernels are compiled on the user's machine, by a compiler and for a card that may be new.
 """
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
 from s2f_kernels.selftest import KernelMismatchError, runs_gpu_kernels, verified
-from s2fnet.models.eval_mode import in_eval_mode
+from s2fnet.models.eval_mode import buffers_kept, in_eval_mode
 from s2fnet.models.inference import device_of, logits_of, runs_fused
 from s2fnet.runtime.devices import made_current
 from s2fnet.runtime.precision import autocast, float32_mode
@@ -30,10 +32,10 @@ def check_first_batch(
     if getattr(model, "fused", True) is False or not runs_gpu_kernels(device):
         return
     subject = model if training else in_eval_mode(model)
-    statistics = [(buffer, buffer.clone()) for buffer in model.buffers()] if training else []
     try:
         with (
             made_current(device),
+            buffers_kept(model) if training else nullcontext(),
             seeded(0, device=device),
             torch.set_grad_enabled(training),
             float32_mode(precision, device, runs_fused(subject, device)),
@@ -49,6 +51,3 @@ def check_first_batch(
             f"on {device}, {error}. Use --no-fused, or fused=False in Python, and please report "
             "this with the output of `s2fnet check`"
         ) from None
-    finally:
-        for buffer, value in statistics:
-            buffer.detach().copy_(value)

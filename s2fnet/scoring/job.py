@@ -73,8 +73,8 @@ class Job:
         if self.ranks.size > 1:
             batch = self.scoring.batch_size_for(self.model)
             self.ranks.require_agreement(
-                (self._settings(), batch, repr(arguments)),
-                "torchrun's processes were given different weights, inputs or settings. To score "
+                (self._settings(), batch, repr(arguments), self.sheet and str(self.sheet.path)),
+                "torchrun's processes were given different weights, paths or settings. To score "
                 "apart in each, pass Scoring(distributed=False)",
             )
 

@@ -51,6 +51,8 @@ class Ledger(ExitStack):
             fcntl.lockf(self._output, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise FileExistsError(f"{path}: another process is writing this file") from None
+        except OSError:  # some network file systems have no locks
+            pass
         record = target.with_name(f".{target.name}.resume")
         if resume and target.stat().st_size:
             if not record.exists():

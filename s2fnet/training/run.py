@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -150,10 +150,15 @@ class Run:
             self.monitor.skip(skipped.path, skipped.cause)
             tally.example = str(skipped)
         tally.add(labels, lost)
-        try:
+        with self._keeping_the_checkpoint():
             if 4 * sum(lost) >= len(labels):
                 self.ranks.each(self.census.check)
             tally.judge(is_last)
+
+    @contextmanager
+    def _keeping_the_checkpoint(self) -> Iterator[None]:
+        try:
+            yield
         except ValueError as error:
             kept = f"Stopped after {self._position()}; the last checkpoint is kept for --resume"
             raise ValueError(f"{error}. {kept}") from None
@@ -175,6 +180,8 @@ class Run:
 
     def _settle(self, count: int) -> None:
         """The batches are always the same, so that a break changes no saved model."""
+        with self._keeping_the_checkpoint():
+            self.ranks.each(self.census.check)
         batches = whole_batches(self.trainer.batches(self.inputs.training.paths, epoch=0), count)
         loaded = batches.load(self.workers, self.trainer.device, on_death=self.monitor.warn)
         with closing(loaded), self._own_randomness():

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from s2fnet.data.loader import Batches
+from s2fnet.models.eval_mode import buffers_kept
 from s2fnet.runtime.ranks import ALONE, Ranks
 
 FEWEST_BATCHES, _MOST_BATCHES = 9, 61
@@ -51,22 +52,19 @@ def set_median_statistics(
 ) -> None:
     """`forward` runs the model in train mode. No other buffer changes, nor any if this raises."""
     norms = learning_norms(model)
-    momenta, before = [n.momentum for n in norms], [(b, b.clone()) for b in model.buffers()]
-    statistics, samples = statistics_of(model), []
-    with torch.no_grad():
-        try:
+    momenta, statistics, samples = [norm.momentum for norm in norms], statistics_of(model), []
+    try:
+        with torch.no_grad(), buffers_kept(model):
             for norm in norms:
                 norm.momentum = 1.0  # the running statistics are then the batch's own
             for views in batches:
                 forward(views)
                 samples.append(torch.cat([buffer.float() for buffer in statistics]))
-        finally:
-            for norm, momentum in zip(norms, momenta, strict=True):
-                norm.momentum = momentum
-            for buffer, value in before:
-                buffer.copy_(value)
-        shares = ranks.each(lambda: [sample.cpu().numpy() for sample in samples])
-        if everyones := [torch.from_numpy(sample) for share in shares for sample in share]:
-            medians = torch.stack(everyones).median(0).values.split([*map(len, statistics)])
-            for buffer, median in zip(statistics, medians, strict=True):
-                buffer.copy_(median)
+    finally:
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+    shares = ranks.each(lambda: [sample.cpu().numpy() for sample in samples])
+    if everyones := [torch.from_numpy(sample) for share in shares for sample in share]:
+        medians = torch.stack(everyones).median(0).values.split([*map(len, statistics)])
+        for buffer, median in zip(statistics, medians, strict=True):
+            buffer.copy_(median)

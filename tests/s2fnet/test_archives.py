@@ -102,3 +102,13 @@ def test_links_in_a_tar_and_backslashes_in_a_zip(model, tmp_path):
     with zipfile.ZipFile(tmp_path / "s.zip", "w", zipfile.ZIP_BZIP2) as archive:
         archive.writestr("in\\b.png", PICTURES["in/b.png"])
     assert scores(model, tmp_path / "s.zip")[0] == expected(model, ["in/b.png"])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_printed_name_is_an_input(model, tmp_path, kind):
+    path, monitor = write_archive(tmp_path / f"s.{kind}", PICTURES), Recorder()
+    whole = list(predict_files(model, path))
+    (tmp_path / "list").write_text("\n".join([*(p.image for p in whole[::-1]), f"{path}/no.png"]))
+    listed = predict_files(model, path / "in", files_from=tmp_path / "list", monitor=monitor)
+    assert list(listed) == whole[1::2] + whole[::-1]
+    assert monitor.skipped == [(f"{path}/no.png", "no such image in the archive")]

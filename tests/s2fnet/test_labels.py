@@ -51,6 +51,8 @@ def layout(root, wanted=EVALUATION, monitor=None, real=None):
         ("a/val/fake a/train/fake b/val/fake b/Test/fake", {"a": "0F", "b": "3F"}),
         ("train/fake val/fake test", {"root": "1F"}),
         ("0_real 1_fake test/0_real", {"root": "2R"}),
+        ("train/real test_gan/real test_sd/fake", {"test_gan": "1R", "test_sd": "2F"}),
+        ("training/real test/fake", {"root": "1F"}),
         ("gan/real test/real", {"gan": "0R", "test": "1R"}),
     ],
 )
@@ -105,6 +107,8 @@ def test_each_job_reads_its_own_split_alone(splits, case, form, classes, name):
 def test_training_never_reads_a_lone_held_out_folder(tmp_path):
     root = tree(tmp_path / "a", "0_real 1_fake test/0_real 1_fake/val")
     assert layout(root, TRAINING) == {"a": "0R 1F"}
+    assert layout(tree(tmp_path / "c", "train/real holdout/fake"), TRAINING) == {"c": "0R"}
+    assert layout(tree(tmp_path / "d", "training/real test/fake"), TRAINING) == {"training": "0R"}
     with pytest.raises(ValueError, match="holds the split test, and no train"):
         layout(tree(tmp_path / "b", "test/real test/fake"), TRAINING)
     with pytest.raises(ValueError, match="no split val lies below"):
@@ -122,12 +126,28 @@ def test_shared_real_images_count_with_every_set(tmp_path):
     assert layout(root, real=root / "real") == {"gan": "0R 1F"}
 
 
+@pytest.mark.parametrize("folders", ["coco/val2017 gan coco/train2017", "coco/val gan coco/train"])
+def test_what_lies_beside_the_real_images_is_not_fake(tmp_path, folders):
+    root, real = tree(tmp_path, folders), tmp_path / folders.split()[0]
+    assert layout(root, monitor=(monitor := Recorder()), real=real) == {"gan": "0R 1F"}
+    assert not monitor.skipped
+
+
+@pytest.mark.parametrize("wrapper", ["", "all/"])
+def test_the_real_images_may_lie_in_the_same_archive(tmp_path, wrapper):
+    members = {f"{wrapper}{name}.png": b"" for name in ("coco/0", "gan/1", "sd/2")}
+    root = write_archive(tmp_path / "all.zip", members)
+    for top in (root, root / wrapper):
+        assert layout(top, real=root / wrapper / "coco") == {"gan": "0R 1F", "sd": "0R 2F"}
+
+
 @pytest.mark.parametrize(
     ("folders", "real", "message"),
     [
         ("photos/0_real photos/1_fake gan", "photos", "1_fake/1.png: cannot tell"),
         ("photos gan/nature", "photos", "gan/nature: cannot tell"),
         ("photos gan", ".", "another folder than the root"),
+        ("photos gan", "..", "and not hold it"),
         ("photos", "photos", "no images"),
     ],
 )
