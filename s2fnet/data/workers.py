@@ -5,6 +5,7 @@ and it answers a worker's death by raising from a signal handler, wherever the c
 """
 
 import fcntl
+import gc
 import mmap
 import multiprocessing
 import os
@@ -151,6 +152,7 @@ class _Worker(Bench, ExitStack):
         self.current[0] = _NO_FILE
 
     def _serve(self, pipe: Connection, fatal: Mapping[int, str]) -> None:
+        gc.freeze()  # the parent's garbage may hold GPU memory, which a child cannot free
         self.pipe.close()
         _obey_only_the_parent()
         torch.set_num_threads(1)
