@@ -184,11 +184,12 @@ class PlaneSpectrum {
         values[m] = fft::swapped(u % (N / 2) == 0 ? a : z);
       }
       transform(values, line, t, [] { __syncthreads(); });
+      Bits* column = reinterpret_cast<Bits*>(grad_plane) + (t * kPairs + pair);
       S2F_UNROLL
       for (int m = 0; m < kValues; ++m) {
         const int y = t + kTeam * m;
         const Complex raw = activate_ ? load_pair(y, pair) : Complex{0, 0};
-        Bits& target = reinterpret_cast<Bits*>(grad_plane)[y * kPairs + pair];
+        Bits& target = column[kTeam * m * kPairs];
         Pair out;
         out.bits = activate_ ? target : 0;
         narrow(widen(out.pixels[0]) + through_activation(values[m].im, raw.re), out.pixels[0]);

@@ -116,7 +116,7 @@ def main(architecture):
         for case, run in (EVERY_CARD | ONE_CARD[architecture]).items():
             with card.listening(note(case)):
                 run()
-        others = [(1, 128, {}), (5, 512, {"variant": "release"}), (3, 384, {}), (67, 128, {})]
+        others = [(1, 256, {}), (67, 256, {"variant": "release"}), (3, 384, {})]
         for batch, size, options in others if architecture == 90 else []:
             works = (
                 call("bfloat16", training, batch, size, **options) for training in (False, True)

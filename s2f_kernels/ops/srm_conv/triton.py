@@ -24,6 +24,7 @@ from s2f_kernels.ops.tiles import (
 from s2f_kernels.ops.tuning import Launch, Tuning, alignments, first_fitting
 
 _PACKED_TILE = 32, 32  # rows and columns of a program
+_BYTE_UNIT = 2**-6  # about one over a deviation, so that taps are about as large as the weights
 _BORDER_SLOTS = 8
 # With a share for every eighth processor, these fill each processor with inner programs.
 _FORWARD_SLOTS, _GRADIENT_SLOTS = _BORDER_SLOTS + 32, _BORDER_SLOTS + 16
@@ -42,21 +43,24 @@ class _Arithmetic(NamedTuple):
     precision: str
 
 
-def _arithmetic(x: Tensor, mean: Sequence[float], dtype: torch.dtype) -> _Arithmetic:
+def _arithmetic(x: Tensor, mean: Sequence[float], dtype: torch.dtype, forward: bool) -> _Arithmetic:
     precision = precision_of(dtype)
-    if x.dtype == torch.uint8 and x.shape[1] <= 3 and all(0 <= m <= 255 for m in mean):
-        parts = 1 if dtype == torch.bfloat16 else 3 if precision == "exact" else 2  # 8 bits each
-        return _Arithmetic(2, torch.bfloat16, torch.bfloat16, parts, "half")
-    return _Arithmetic(1, torch.float32, dtype, 1, precision)
+    if x.dtype != torch.uint8 or x.shape[1] > 3 or not all(0 <= m <= 255 for m in mean):
+        return _Arithmetic(1, torch.float32, dtype, 1, precision)
+    if forward and precision != "exact":  # as fine as TF32, and wide enough for weights
+        return _Arithmetic(2, torch.float16, torch.float16, 1, "half")
+    parts = 1 if dtype == torch.bfloat16 else 3 if precision == "exact" else 2  # 8 bits each
+    return _Arithmetic(2, torch.bfloat16, torch.bfloat16, parts, "half")
 
 
 def _form(
     x: Tensor, mean: Sequence[float], std: Sequence[float], weight: Tensor, span: int
 ) -> tuple[Any, ...]:
+    unit = _BYTE_UNIT if span == 2 else 1.0
     offsets = tuple(float(round(m) if span == 2 else m) for m in mean)
-    remainders = tuple(offset - m for offset, m in zip(offsets, mean, strict=True))
-    normalisation = offsets, remainders, tuple(1 / s for s in std)
-    return x.shape[1], weight.shape[0], span, *normalisation, weight.stride()
+    remainders = tuple((offset - m) * unit for offset, m in zip(offsets, mean, strict=True))
+    scales = tuple(1 / (unit * s) for s in std or [1.0] * (x.shape[1] if span == 2 else 0))
+    return x.shape[1], weight.shape[0], span, offsets, remainders, scales, weight.stride(), unit
 
 
 @functools.cache
@@ -113,7 +117,7 @@ def forward(
     y: Tensor,
     with_moments: bool,
 ) -> Tensor | None:
-    arithmetic = _arithmetic(x, mean, y.dtype)
+    arithmetic = _arithmetic(x, mean, y.dtype, forward=True)
     form = _form(x, mean, std, weight, arithmetic.span)
     packed, taps = _prepare(x, form, arithmetic, weight)
     batch, outputs, height, width = y.shape
@@ -138,7 +142,7 @@ def grad_weight(
     x: Tensor, mean: Sequence[float], std: Sequence[float], gradient: OutputGradient, out: Tensor
 ) -> None:
     grad = gradient.grad
-    arithmetic = _arithmetic(x, mean, grad.dtype)
+    arithmetic = _arithmetic(x, mean, grad.dtype, forward=False)
     form = _form(x, mean, std, out, arithmetic.span)
     packed, _ = _prepare(x, form, arithmetic, None)
     batch, outputs, height, width = grad.shape

@@ -1,8 +1,8 @@
 """The folded 7×7 filter and its weight gradient, as matrix products on the tensor cores.
 
 A row of the product is an 8×8 window of packed pixels (see triton_taps.py) less its centre, so
-smooth images lose no digits. With uint8 pixels those differences are exact in bfloat16, and the
-other factor is split into as many bfloat16 parts as the result's precision needs. There a window
+smooth images lose no digits. With uint8 pixels those differences are exact in 16 bits, and the
+other factor is split into as many 16-bit parts as the result's precision needs. There a window
 serves two pixels side by side, which halves the loads.
 
 A program serves one class of taps: the inner pixels, a side or a corner. It takes every `shares`th

@@ -2,14 +2,14 @@
 
 Pixels are packed four channels wide inside a border of zeros, [B, groups, H+7, pitch], so that a
 row of a window is 32 values in a line. uint8 pixels, less a whole number near their mean, are exact
-in bfloat16. Their fourth channel is 1 inside the image, and its taps supply the rest of the mean.
+in 16 bits. Their fourth channel is 1 inside the image, and its taps supply the rest of the mean.
 
 Taps are [class, group, block of outputs, part, (row, column, channel), (output, pixel)]. fold.py
 explains the classes. The window's eighth row is empty, so its difference from the centre is minus
 the centre: the sum of the taps, almost zero, goes there. Taps of no output stay unwritten.
 
-FORM is (channels, outputs, SPAN, offsets, remainders, scales, the weight's strides). A window serves
-SPAN pixels side by side. The normalised pixel is (x − offset + remainder)·scale.
+FORM is (channels, outputs, SPAN, offsets, remainders, scales, the weight's strides, unit). A window
+serves SPAN pixels side by side. The normalised pixel is ((x − offset)·unit + remainder)·scale.
 """
 
 import triton
@@ -116,7 +116,8 @@ def _pack(job, image, strides, packed, height, width, pitch, FORM, TILE: tl.cons
             c = tl.full((1, 1), member, tl.int32) + (group * 4 if FORM[0] > 4 else 0)
             present = inside & (c < FORM[0])
             pixel = tl.load(source + tl.cast(strides[1], tl.int64) * member, present)
-            value = tl.where(present, pixel.to(tl.float32) - _per_channel(c, FORM, 3, 0.0), 0)
+            centred = pixel.to(tl.float32) - _per_channel(c, FORM, 3, 0.0)
+            value = tl.where(present, centred * FORM[7], 0)
         values += (value.to(packed.dtype.element_ty),)
     pixels = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
     entry = run * TILE[1] * 4 + tl.arange(0, TILE[1] * 4)[None, :]
