@@ -14,11 +14,12 @@ from s2f_kernels.ops.srm.bank import FILTERS
 from s2f_kernels.ops.srm.op import srm
 from s2f_kernels.ops.srm_conv.op import srm_conv
 from s2f_kernels.pixels import from_pillow
+from s2f_kernels.stack import ConvStack
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-__all__ = ["SRM", "FrequencyAttention", "SRMConv2d", "Smash"]
+__all__ = ["SRM", "ConvStack", "FrequencyAttention", "SRMConv2d", "Smash"]
 
 VARIANTS = ("paper", "release")
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from s2fnet.scoring.prediction import predict_files as predict_files
     from s2fnet.swap.checks import FuseError as FuseError
     from s2fnet.swap.in_place import fuse as fuse
+    from s2fnet.swap.report import fusion_report as fusion_report
     from s2fnet.training.run import Stopped as Stopped
     from s2fnet.training.run import train as train
 
@@ -29,6 +30,7 @@ _HOMES = {
     "Stopped": "training.run",
     "evaluate": "scoring.evaluation",
     "fuse": "swap.in_place",
+    "fusion_report": "swap.report",
     "load": "models.checkpoint",
     "predict_files": "scoring.prediction",
     "read_image": "data.images",

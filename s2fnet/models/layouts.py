@@ -1,6 +1,7 @@
 """Where the two public models keep each part: their attribute names, and so their keys."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -9,13 +10,11 @@ from torch import Tensor, nn
 from s2f_kernels.reference import SRM_WEIGHT
 from s2fnet.models import config, networks
 from s2fnet.models.detector import Detector
-from s2fnet.models.fusing import POOR, RICH
 
 PUBLIC_SIZE = 256  # of the views, where no mask tells
 
 
 class BranchPaths(NamedTuple):
-    view: int
     stem: str  # our name for the part, a key of Layout.paths
     gate: str | None = None
 
@@ -29,8 +28,6 @@ class Layout(NamedTuple):
     srm: str
     paths: Mapping[str, str]  # a module or parameter of ours -> theirs
     branches: tuple[BranchPaths, BranchPaths]
-    stem_activation: type[nn.Module] = nn.ReLU
-    pool_ends_stage: bool = False
 
     @property
     def bank_key(self) -> str:
@@ -44,14 +41,6 @@ class Layout(NamedTuple):
     @property
     def stems(self) -> list[str]:
         return [self.paths[branch.stem] for branch in self.branches]
-
-    @property
-    def stages(self) -> list[str]:
-        return [theirs for ours, theirs in self.paths.items() if ours.startswith("stages.")]
-
-    @property
-    def head(self) -> str:
-        return self.paths["head"]
 
     @property
     def gates(self) -> list[tuple[str, str]]:
@@ -83,7 +72,7 @@ RELEASE = Layout(
         **{f"stages.{index}": f"fc.conv_blocks{index}" for index in range(4)},
         "head": "fc.fc",
     },
-    branches=(BranchPaths(RICH, "rich_stem", "high"), BranchPaths(POOR, "poor_stem", "low")),
+    branches=(BranchPaths("rich_stem", "high"), BranchPaths("poor_stem", "low")),
 )
 PATCHCRAFT = Layout(
     name="PatchCraft",
@@ -97,16 +86,21 @@ PATCHCRAFT = Layout(
         **{f"stages.{index}": f"group{index + 2}" for index in range(4)},
         "head": "fc2",
     },
-    branches=(BranchPaths(POOR, "stem"), BranchPaths(RICH, "stem")),
-    stem_activation=nn.Hardtanh,
-    pool_ends_stage=True,
+    branches=(BranchPaths("stem"), BranchPaths("stem")),
 )
 LAYOUTS = (RELEASE, PATCHCRAFT)
 
 
 def layout_of(module: nn.Module) -> Layout | None:
-    """The layout whose stems are children of this very module, not of one that it wraps."""
-    return next((x for x in LAYOUTS if any(stem in module._modules for stem in x.stems)), None)
+    """The layout whose keys this very module has, and not one that it wraps."""
+    for layout in LAYOUTS:
+        if layout.stems[0] in module._modules:
+            named = chain(module.named_parameters(remove_duplicate=False), module.named_buffers())
+            keys = [f"{key}." for key, _ in named]
+            paths = layout.srm, *layout.paths.values()
+            if all(any(key.startswith(f"{path}.") for key in keys) for path in paths):
+                return layout
+    return None
 
 
 with torch.inference_mode(False):

@@ -1,133 +1,145 @@
-"""`fuse`: gives a model a subclass of its own class, whose forward runs on the fused kernels.
+"""`fuse`: gives a model a subclass of its own class, which watches the model's own forward.
 
 A class, unlike a function stored on the instance, follows the model into deep copies and
 DataParallel's replicas, and leaves its modules, parameters and keys as they are.
 """
 
+import copy
+import copyreg
 import functools
-import warnings
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from s2f_kernels.checks import PIXELS, check_tensor
-from s2f_kernels.reference import normalise
+from s2f_kernels.nn import FrequencyAttention, SRMConv2d
 from s2fnet.models.detector import Detector
-from s2fnet.models.fusing import NO_KERNELS
-from s2fnet.models.layouts import LAYOUTS, Layout, is_standard_bank, layout_of
+from s2fnet.models.layouts import layout_of
+from s2fnet.models.networks import ReferenceAttention, ReferenceSRMConv2d
 from s2fnet.runtime.forks import protect_forked_children
-from s2fnet.swap.checks import FuseError, Glue, obstacle
-from s2fnet.swap.parts import find, fused_forward, normalisation
-from s2fnet.swap.probe import probe
+from s2fnet.swap.pixels import Normalising, views_among
+from s2fnet.swap.watching import Experience, watched
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_ADVICE = "The model is unchanged. To speed up its parts one by one, see s2f_kernels.nn."
+_WITH_KERNELS: dict[type, type] = {
+    ReferenceSRMConv2d: SRMConv2d,
+    ReferenceAttention: FrequencyAttention,
+}
 
 
 def fuse(model: Model) -> Model:
-    """Swaps our kernels into the authors' S²F-Net or PatchCraft, in place, and returns the model.
+    """Makes a model run whatever we recognise in it on our kernels, in place, and returns it.
 
-    `model` may be a wrapper that holds one or more of them. Each is probed first: if any would
-    compute something else, FuseError names the part, and none is changed.
+    The model's own forward still decides the result, on every call. `model` may be a wrapper.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    check_model(model)
     protect_forked_children()
-    layouts = {module: layout_of(module) for module in model.modules()}
-    targets = {module: layout for module, layout in layouts.items() if layout is not None}
-    if not targets and not any(isinstance(m, Detector) and m.fused for m in layouts):
-        stems = " or ".join(f"{layout.stems[0]} ({layout.name})" for layout in LAYOUTS)
-        raise FuseError(
-            f"cannot fuse {type(model).__name__}: no module in it has a child {stems}. "
-            f"Our own models are fused by fused=True. {_ADVICE}"
-        )
-    approved = {}
-    for module, layout in targets.items():
-        try:
-            approved[module] = _approve(module, layout)
-        except FuseError as error:
-            message = f"cannot fuse {type(module).__name__}: {error}. {_ADVICE}"
-            raise FuseError(message) from error.__cause__
-    for module, glue in approved.items():
-        module.__class__ = _fused_class(_own_class(module), targets[module].name)
-        vars(module)["_s2f_glue"] = glue
+    detectors = [module for module in model.modules() if isinstance(module, Detector)]
+    for detector in detectors:
+        detector.fused = True
+        for module in detector.modules():
+            module.__class__ = _WITH_KERNELS.get(type(module), type(module))
+    entries = _entries(model) + [module for module in model.modules() if layout_of(module)]
+    for module in entries:
+        if not isinstance(module, _Fused):
+            module.__class__ = _fused_class(type(module))
+            vars(module)["_s2f_experience"] = Experience()
+            if "forward" in vars(module):
+                module.forward = module.forward
+    if not detectors and not (entries and _has_images(model)):
+        experiences = [module._s2f_experience for module in entries] or [Experience()]
+        experiences[0].warn_once(model)
+        for experience in experiences:
+            experience.may_warn = False
     return model
 
 
-def _approve(model: nn.Module, layout: Layout) -> tuple[Glue, ...]:
-    if found := obstacle(model, layout):
-        raise FuseError(found)
-    bank = find(model, layout.bank_key)
-    if bank.is_meta:
-        raise FuseError("it is on the meta device, so its SRM bank has no values yet")
-    if not is_standard_bank(bank):
-        raise FuseError(f"{layout.bank_key} is not the standard SRM bank")
-    if (
-        isinstance(model, _Fused)
-        and model._s2f_glue
-        and not obstacle(model, layout, model._s2f_glue)
-    ):
-        return model._s2f_glue
-    if "forward" in vars(model):
-        raise FuseError("its forward is set on the instance, and would hide ours: fuse it first")
-    called = probe(model, layout, _own_class(model).forward)
-    glue = tuple(Glue.of(model, path) for path in ("", *sorted(called)))
-    if found := obstacle(model, layout, glue):
-        raise FuseError(found)
-    return glue
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def _entries(module: nn.Module) -> list[Any]:
+    """The modules whose forward a program calls."""
+    if isinstance(module, Detector | torch.jit.ScriptModule):
+        return []
+    wraps = (
+        isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        or "_orig_mod" in module._modules
+    )
+    own = [] if wraps or type(module).forward is nn.Module.forward else [module]
+    if own and not hasattr(module, "training_step"):  # Lightning's, which may call its children
+        return own
+    children = [child for child in module.children() if _has_images(child)]
+    return own + [entry for child in children for entry in _entries(child)]
+
+
+def _has_images(module: nn.Module) -> bool:
+    """Whether it holds anything like a conv's weight or a mask."""
+    tensors = [*module.parameters(), *module.buffers()]
+    tensors += [x for part in module.modules() for x in vars(part).values() if torch.is_tensor(x)]
+    return any(nn.parameter.is_lazy(x) or x.ndim > 2 for x in tensors)
+
+
+def with_pixels(model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    views = views_among((*args, *kwargs.values()))
+    if not views or (layout := layout_of(model)) is None:
+        return forward(*args, **kwargs)
+    with Normalising(views, layout, model.get_submodule(layout.srm).weight.dtype):  # type: ignore[arg-type]
+        return forward(*args, **kwargs)
+
+
+def _call(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return with_pixels(model, forward, args, kwargs)
+    experience = vars(model).get("_s2f_experience") or vars(model).setdefault(
+        "_s2f_experience", Experience()
+    )
+    return watched(
+        model, experience, lambda: with_pixels(model, forward, args, kwargs), (args, kwargs)
+    )
 
 
 class _Fused(nn.Module):
     _s2f_own_class: type[nn.Module]
-    _s2f_layout: Layout
-    _s2f_glue: tuple[Glue, ...] = ()  # empty in an instance that was never probed
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        layout, arguments = self._s2f_layout, [*args, *kwargs.values()]
-        if not self._s2f_glue:
-            found: str | None = "this instance was not passed to s2fnet.fuse"
-        elif len(arguments) != 1:
-            found = "the fused pass takes the views and no other argument"
-        else:
-            found = obstacle(self, layout, self._s2f_glue, getattr(arguments[0], "device", None))
-        if found is None:
-            check_tensor("views", arguments[0], ("B", 2, 3, "H", "W"), PIXELS)
-            torch._assert_async(
-                is_standard_bank(find(self, layout.bank_key)),
-                "the SRM bank was changed after s2fnet.fuse, and the fused kernels would ignore it",
-            )
-            return fused_forward(self, layout, arguments[0])
-        if found != NO_KERNELS and not torch.compiler.is_compiling():
-            warnings.warn(f"running the model's own, slower forward: {found}", stacklevel=2)
-        args = tuple(_as_floating(self, layout, value) for value in args)
-        kwargs = {name: _as_floating(self, layout, value) for name, value in kwargs.items()}
-        return super().forward(*args, **kwargs)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "forward" and getattr(value, "func", None) is not _call:  # it would hide ours
+            value = functools.partial(_call, self, value)
+        super().__setattr__(name, value)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> Any:
         # pickle finds classes by name, and ours has none. It can find the model's own.
-        return _new_fused, (self._s2f_own_class, self._s2f_layout.name), self.__getstate__()
+        make, arguments, *rest = super().__reduce_ex__(2)
+        if make is copyreg.__newobj__:  # type: ignore[attr-defined]
+            return _new_fused, (self._s2f_own_class,), *rest
+        return make, arguments, *rest
 
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        vars(self).pop("_s2f_glue", None)  # from the first release
 
-def _as_floating(model: nn.Module, layout: Layout, value: Any) -> Any:
-    if not isinstance(value, Tensor) or value.dtype != torch.uint8 or value.ndim != 5:
-        return value
-    dtype = getattr(find(model, layout.bank_key), "dtype", torch.float32)
-    return normalise(value, *normalisation(layout, value), dtype)
-
-
-def _own_class(model: nn.Module) -> Any:
-    return model._s2f_own_class if isinstance(model, _Fused) else type(model)
+    def __prepare_scriptable__(self) -> nn.Module:
+        plain = copy.copy(self)
+        vars(plain).pop("_s2f_experience", None)
+        plain.__class__ = self._s2f_own_class  # type: ignore[assignment]
+        return plain
 
 
 @functools.cache
-def _fused_class(own: type[nn.Module], layout_name: str) -> type[_Fused]:
-    layout = next(layout for layout in LAYOUTS if layout.name == layout_name)
-    members = {"_s2f_own_class": own, "_s2f_layout": layout}
-    return type(f"Fused{own.__name__}", (_Fused, own), members)
+def _fused_class(own: Any) -> type[_Fused]:
+    @functools.wraps(own.forward, assigned=("__doc__",))
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _call(self, super(fused, self).forward, *args, **kwargs)
+
+    fused: Any = type(own)(
+        f"Fused{own.__name__}", (_Fused, own), {"_s2f_own_class": own, "forward": forward}
+    )
+    return fused
 
 
-def _new_fused(own: Any, layout_name: str) -> _Fused:
-    """Pickles of fused models name this function: it must stay here."""
-    return object.__new__(_fused_class(own, layout_name))
+def _new_fused(own: Any, _layout_name: str = "") -> _Fused:
+    """Pickles of fused models name this function, the first release's with a layout's name."""
+    return object.__new__(_fused_class(own))

@@ -43,7 +43,7 @@ def forward(plan: Plan, x: Tensor, keep: bool) -> tuple[Tensor, list[Record]]:
             y, moments = norm_conv(sources, weight, plan.dtype, not layer.frozen)
             sources = []
         affine = next(frozen) if moments is None else _batch_affine(layer, moments)
-        lfa = () if layer.gate is None else _gated(layer.gate, Activated(y, affine, *bounds))
+        lfa = _gated(layer, Activated(y, affine, *bounds))
         output = Activated(y, lfa[0] if lfa else affine, *bounds)
         if layer.ending != LOADED:
             written = norm_relu(output, layer.ending == POOLED)
@@ -68,9 +68,11 @@ def _batch_affine(layer: Layer, moments: Tensor) -> Tensor:
     return batch_norm(layer.norm, moments)
 
 
-def _gated(lfa: Gate, source: Activated) -> tuple[Tensor, ...]:
+def _gated(layer: Layer, source: Activated) -> tuple[Tensor, ...]:
+    if (lfa := layer.gate) is None:
+        return ()
     assert source.affine is not None
-    bin_weights = lfa.mask.float().sigmoid()
+    bin_weights = lfa.mask.float() if layer.squashed else lfa.mask.float().sigmoid()
     energy = activated_energy(source, bin_weights)
     return gate(lfa, source.affine, energy), energy, bin_weights, lfa.weight
 
@@ -150,7 +152,7 @@ def _to_raw_output(
         lfa = Gate(record.bin_weights, record.gate_weight, layer.gate.variant)
         sums, grad_energy, grad_gate = gate_backward(lfa, record.affine, record.energy, sums)
         if needs_y or needs_mask:
-            more, by_bins = activated_energy_backward(
+            more, grad_mask = activated_energy_backward(
                 record.normalised(layer),
                 lfa.mask,
                 grad_energy,
@@ -158,8 +160,8 @@ def _to_raw_output(
                 needs_mask,
             )
             all_sums = [sums] if more is None else [sums, more]
-            if by_bins is not None:
-                grad_mask = torch.ops.aten.sigmoid_backward.default(by_bins, lfa.mask)
+            if grad_mask is not None and not layer.squashed:
+                grad_mask = torch.ops.aten.sigmoid_backward.default(grad_mask, lfa.mask)
     if not needs_y:
         return None, [None, None, None, grad_mask, grad_gate]
     shared = None

@@ -1,0 +1,103 @@
+"""For the length of one call: real tensors for hooks, and no tape inside modules that mind it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import _get_current_function_mode, _pop_mode, _push_mode
+
+from s2f_kernels.fused import shared_group
+from s2fnet.models.detector import Detector
+from s2fnet.swap.lazy import Lazy, replaced, tensors_in
+from s2fnet.swap.synchronised import synchronised_forward
+from s2fnet.swap.tape import Tape, usable
+
+# PyTorch's attention leaves its fast path under any torch function mode, and ours is fused already.
+_UNWATCHED = nn.MultiheadAttention, nn.TransformerEncoder, Detector
+
+
+def special_modules(model: nn.Module) -> list[nn.Module]:
+    """Those that need `guarded`. It reads `_modules` directly, since it runs on every call."""
+    found, waiting = [], [*model._modules.values()]
+    for module in waiting:
+        if module is None:
+            continue
+        own = module.__dict__
+        if _is_unwatched(module):
+            found.append(module)
+            continue
+        if (
+            own["_forward_hooks"]
+            or own["_forward_pre_hooks"]
+            or own["_backward_hooks"]
+            or own["_backward_pre_hooks"]
+            or type(module) is nn.SyncBatchNorm
+        ):
+            found.append(module)
+        waiting += own["_modules"].values()
+    return found
+
+
+def _is_unwatched(module: nn.Module) -> bool:
+    own = module.__dict__
+    return isinstance(module, _UNWATCHED) or "dynamo_ctx" in own  # from torch.compile
+
+
+@contextmanager
+def guarded(modules: list[nn.Module]) -> Iterator[None]:
+    """What it adds does nothing on a thread without a tape."""
+    with ExitStack() as stack:
+        for module in modules:
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+            hooked = module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
+            if hooked:
+                stack.enter_context(module.register_forward_hook(_real_output, prepend=True))
+            if hooked or module._forward_pre_hooks:
+                stack.enter_context(module.register_forward_pre_hook(_real_inputs, prepend=True))
+            if _is_unwatched(module):
+                pause = _Pause()
+                stack.enter_context(module.register_forward_pre_hook(pause.begin))
+                stack.enter_context(module.register_forward_hook(pause.end, always_call=True))
+            elif shared_group(module) and "forward" not in vars(module):
+                vars(module)["forward"] = MethodType(synchronised_forward, module)
+                stack.callback(vars(module).pop, "forward", None)
+        yield
+
+
+class _Pause:
+    """Takes the tape off the thread that made it while a module runs."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.tape: Tape | None = None
+
+    def begin(self, module: nn.Module, args: Any) -> Any:
+        args = made_real(args)
+        if threading.get_ident() == self.thread and isinstance(_get_current_function_mode(), Tape):
+            self.tape = _pop_mode()
+        return args
+
+    def end(self, *_: Any) -> None:
+        if threading.get_ident() == self.thread and self.tape is not None:
+            _push_mode(self.tape)
+            self.tape = None
+
+
+def made_real(value: Any) -> Any:
+    with torch._C.DisableTorchFunction():
+        if lazies := [x for x in tensors_in([value]) if type(x) is Lazy]:
+            lazies[0].tape.settle(lazies)
+    return replaced(value, usable)
+
+
+def _real_inputs(module: nn.Module, args: Any) -> Any:
+    return made_real(args)
+
+
+def _real_output(module: nn.Module, args: Any, output: Any) -> Any:
+    return made_real(output)

@@ -1,0 +1,152 @@
+"""The tensor that stands for a call that has been put off, and its place in autograd's graph.
+
+Most lazy tensors are replaced by real ones, and their own history is never used. It is there for
+those that stay: one that reaches a custom autograd Function or TorchScript, which ask nobody, and
+one that is needed after a fused run has skipped it. That history runs each call again, in PyTorch.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from s2f_kernels.fused import no_second_derivative
+from s2fnet.swap.nodes import Node
+
+
+class Lazy(Tensor):
+    node: Node
+    tape: Any
+    real: Tensor | None = None
+    stays: bool = False  # it is part of autograd's graph, and nothing may replace it there
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tapes = [x.tape for x in tensors_in((args, kwargs)) if type(x) is Lazy]
+        if tapes:
+            return tapes[0].run(func, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def data_of(lazy: Lazy) -> Tensor:
+            with torch.overrides.enable_reentrant_dispatch():
+                return lazy.tape.data_for_dispatch(lazy, func._schema.is_mutable)
+
+        args, kwargs = replaced((args, kwargs or {}), data_of)
+        with torch._C.DisableTorchFunction():
+            return func(*args, **kwargs)
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    found = []
+    for value in values.values() if isinstance(values, dict) else values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple, dict)):
+            found += tensors_in(value)
+    return found
+
+
+def replaced(value: Any, replace: Any, kind: type = Lazy) -> Any:
+    """With each tensor of this kind replaced. A container that holds none is not copied."""
+    if isinstance(value, kind):
+        return replace(value)
+    if type(value) is dict:
+        items = replaced(old := list(value.values()), replace, kind)
+        return value if items is old else dict(zip(value, items, strict=True))
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        items = [replaced(item, replace, kind) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return getattr(value, "_make", type(value))(items)
+    return value
+
+
+def stand_in(node: Node, tape: Any) -> Lazy:
+    """A new lazy tensor, or for a call in place the one that it changes."""
+    inputs = [x.lazy() if isinstance(x, Node) else x for x in node.inputs]
+    if node.requires_grad:
+        lazy, node.history = _Replayed.apply(node, *inputs)
+    else:
+        lazy = _lazy_for(node, inputs[0])
+    if node.in_place:
+        node.parents[0].lazy = type(None)
+    lazy.node, lazy.tape = node, tape
+    node.adopt(lazy)
+    return lazy
+
+
+def _lazy_for(node: Node, first: Any) -> Lazy:
+    if node.in_place:
+        return first
+    lazy = Tensor._make_wrapper_subclass(
+        Lazy, node.shape, node.stride(), dtype=node.dtype, device=node.device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(lazy)  # or C++ would follow a null pointer
+    return lazy
+
+
+class _Replayed(Function):
+    @staticmethod
+    def forward(ctx: Any, node: Node, *inputs: Any) -> tuple[Tensor, Tensor]:
+        ctx.node = node
+        ctx.set_materialize_grads(False)
+        if node.in_place:
+            ctx.mark_dirty(inputs[0])
+        # The second output outlives the lazy tensor, which must die when the model drops it.
+        history = torch.empty_strided(
+            node.shape, [0] * node.ndim, dtype=node.dtype, device=node.device
+        )
+        return _lazy_for(node, inputs[0]), history
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        arrived = [grad for grad in grads if grad is not None]
+        node, needs = ctx.node, ctx.needs_input_grad[1:]
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.node = None
+        if not arrived:
+            return (None,) * (1 + len(needs))
+        if node is None:
+            raise RuntimeError("Trying to backward through the graph a second time")
+        if torch.is_grad_enabled():
+            no_second_derivative("A fused layer's backward")
+        pairs = zip(node.recomputed_inputs(), needs, strict=True)
+        inputs = [x.detach().requires_grad_() if needed else x for x, needed in pairs]
+        leaves = [x for x, needed in zip(inputs, needs, strict=True) if needed]
+        with node.modes.restored():
+            output = node.call(*inputs)
+        gradients = iter(torch.autograd.grad(output, leaves, sum(arrived[1:], arrived[0])))
+        return None, *(next(gradients) if needed else None for needed in needs)
+
+
+class Following(Function):
+    """Gives a lazy tensor the history of its real one."""
+
+    @staticmethod
+    def forward(ctx: Any, lazy: Lazy, real: Tensor) -> Tensor:
+        ctx.mark_dirty(lazy)
+        ctx.set_materialize_grads(False)
+        return lazy
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
+        return None, grad
+
+
+class Detour(Function):
+    """Sends a fused run's gradient through the tensors that it skipped, if one was used later."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, history: Tensor, skipped: list[Node]) -> Tensor:
+        ctx.skipped = [node.revived for node in skipped]
+        ctx.set_materialize_grads(False)
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        used = any(revived.is_set for revived in ctx.skipped)
+        return (None, grad, None) if used else (grad, None, None)

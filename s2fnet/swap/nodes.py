@@ -1,0 +1,172 @@
+"""A call that has been put off: what it computes, from what, and how PyTorch would run it."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Kind(Enum):
+    RESIDUALS = auto()  # SRM's output, in any arrangement
+    CONV = auto()
+    NORM = auto()
+    CLAMP = auto()
+    POOL = auto()
+    JOIN = auto()
+    VIEW = auto()  # a layer's output, reshaped or cast
+    SPECTRUM = auto()  # from the FFT up to the sum over its bins
+    ENERGY = auto()  # that sum
+    GAIN = auto()  # what is made of it
+    GATED = auto()  # a layer's output times its gain
+
+
+class NearMiss(Exception):
+    """A call resembles one that we fuse. The message says why it is left to PyTorch."""
+
+
+class Modes(NamedTuple):
+    """The switches that a call must find again when it runs."""
+
+    device: str
+    grad: bool
+    autocast: torch.dtype | None
+
+    @classmethod
+    def now(cls, device: str) -> "Modes":
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        return cls(device, torch.is_grad_enabled(), autocast)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        if self == Modes.now(self.device):
+            yield
+            return
+        autocast = torch.autocast(self.device, self.autocast, self.autocast is not None)
+        with torch.set_grad_enabled(self.grad), autocast:
+            yield
+
+
+@dataclass
+class Flag:
+    """Can be watched without keeping its owner alive."""
+
+    is_set: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """It never changes its inputs: a call in place gets a node of its own."""
+
+    kind: Kind
+    call: Callable[..., Tensor]  # of the inputs' values, in stock PyTorch
+    inputs: list[Any]  # nodes, tensors and None
+    meta: Tensor  # the result's shape, dtype and strides
+    meaning: Any = None
+    is_view: bool = False  # it may share its input's memory
+    in_place: bool = False
+
+    key: int = 0  # the same in each call of the model, as long as it takes the same path
+    place: str = ""  # for the report
+    uses: int = 0  # by other nodes
+    requires_grad: bool = False
+    wanted: bool = False  # no fused run may skip it
+    skipped: bool = False  # a fused run went past it
+    revived: Flag = field(default_factory=Flag)  # and then it was needed
+    lazy: Callable[[], Any] = type(None)  # a weak reference to the tensor that stands for it
+    history: Tensor | None = None  # leads a gradient into the lazy tensor's history
+    value: Tensor | None = None  # in autograd's graph, until the model returns
+    data: Tensor | None = None  # outside that graph
+    data_version: int = 0
+    versions: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype, self.ndim = self.meta.shape, self.meta.dtype, self.meta.ndim
+        self.device: torch.device = self.inputs[0].device
+        self.modes = Modes.now(self.device.type)
+        self.parents = [x for x in self.inputs if isinstance(x, Node)]
+
+    def stride(self) -> tuple[int, ...]:
+        return self.meta.stride()
+
+    def adopt(self, lazy: Tensor) -> None:
+        self.lazy = weakref.ref(lazy)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the model's code could still use it."""
+        return self.lazy() is not None
+
+    def keep(self, data: Tensor) -> None:
+        self.data, self.data_version = data.detach(), version_of(data)
+
+    def check_inputs(self) -> None:
+        for x, version in zip(self.inputs, self.versions, strict=True):
+            if isinstance(x, Tensor) and version_of(x) != version:
+                raise RuntimeError(
+                    f"a tensor of shape {list(x.shape)} was changed in place while a fused layer "
+                    "still needed it: change a clone of it, or do not fuse this model"
+                )
+
+    def recomputed(self) -> Tensor:
+        """Its value without a history, from stock PyTorch if a fused run skipped it."""
+        if self.data is None or version_of(self.data) != self.data_version:
+            inputs = self.recomputed_inputs()
+            with self.modes._replace(grad=False).restored():
+                self.keep(self.call(*inputs))
+        assert self.data is not None
+        self.keep(laid_out(self.data, self.meta))
+        return self.data
+
+    def recomputed_inputs(self) -> list[Any]:
+        self.check_inputs()
+        return [x.recomputed() if isinstance(x, Node) else x for x in self.inputs]
+
+
+def ancestry(node: Node, stop: Any = None) -> list[Node]:
+    """The node and all that it waits for, short of `stop`."""
+    found, seen = [node], {node}
+    for child in found:
+        for parent in child.parents:
+            if parent is not stop and parent.value is None and parent not in seen:
+                seen.add(parent)
+                found.append(parent)
+    return found
+
+
+def is_a(x: Any, *kinds: Kind) -> bool:
+    return isinstance(x, Node) and x.kind in kinds and x.value is None
+
+
+def version_of(x: Any) -> int:
+    return x._version if isinstance(x, Tensor) and not x.is_inference() else 0
+
+
+def blank(shape: Any, dtype: torch.dtype, channels_last: bool = False) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, device="meta", memory_format=layout)
+
+
+def is_channels_last(x: Tensor | Node) -> bool:
+    """As PyTorch decides it for the result of a conv."""
+    strides = x.stride()
+    least = strides[1]
+    for axis in (1, 3, 2, 0):
+        if not least or strides[axis] < least or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * x.shape[axis]
+    return True
+
+
+def laid_out(x: Tensor, meta: Tensor) -> Tensor:
+    """With PyTorch's own strides: `view` and dropout's mask depend on them."""
+    if x.stride() == meta.stride() or 0 in meta.stride():
+        return x
+    axes = zip(x.shape, x.stride(), meta.stride(), strict=True)
+    if all(size == 1 or ours == theirs for size, ours, theirs in axes):
+        return x.as_strided(x.shape, meta.stride())
+    return x.new_empty_strided(x.shape, meta.stride()).copy_(x)

@@ -1,0 +1,353 @@
+"""Watches one call of a model. It puts off what we recognise until a real tensor is needed."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from s2f_kernels.fused import serves
+from s2fnet.swap import kernels
+from s2fnet.swap.effects import Effect, effect_of, memory_of, written_by
+from s2fnet.swap.lazy import Detour, Following, Lazy, replaced, stand_in, tensors_in
+from s2fnet.swap.nodes import Kind, NearMiss, Node, ancestry, laid_out, version_of
+from s2fnet.swap.rules import OPENERS, RULES, Rule
+from s2fnet.swap.runs import Step, steps_for
+
+
+@dataclass
+class Lessons:
+    """The keys of nodes that earlier calls needed after all. They change the speed alone."""
+
+    wanted: set[int] = field(default_factory=set)  # a fused run had skipped it
+    at_once: set[int] = field(default_factory=set)  # it went where we are not asked for it
+
+
+class Tape(TorchFunctionMode):
+    """Without lessons, it skips nothing that the model holds, and so acts alike on every call."""
+
+    def __init__(self, lessons: Lessons | None) -> None:
+        super().__init__()
+        self.lessons, self.is_careful = lessons or Lessons(), lessons is None
+        self.calls = self.candidates = 0
+        self.nodes: list[weakref.ref[Node]] = []
+        self.updates: list[Node] = []  # BatchNorms that have yet to change their statistics
+        self.updated: set[int] = set()  # the memory of those
+        self.read: set[int] = set()  # the memory of the nodes' real inputs
+        self.hooks, self.in_inference = saved_tensor_hooks(), torch.is_inference_mode_enabled()
+        self.stream: Any = None
+
+    def note_step(self, step: Step) -> None:
+        """For subclasses."""
+
+    def note_miss(self, reason: str) -> None:
+        """For subclasses."""
+
+    def place(self) -> str:
+        """For subclasses: where in the model we are."""
+        return ""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls += 1
+        rule = RULES.get(func)
+        self.candidates += rule is not None
+        if not self.nodes and rule not in OPENERS and Lazy not in types:
+            return func(*args, **kwargs or {})
+        return self.run(func, args, kwargs or {}, rule)
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any], rule: Rule | None = None) -> Any:
+        effect = effect_of(func)
+        with torch._C.DisableTorchFunction():
+            if effect is Effect.DESCRIBES and args and type(args[0]) is Lazy:
+                return func(args[0] if args[0].real is None else args[0].real, *args[1:], **kwargs)
+            tensors = tensors_in((args, kwargs))
+            lazies = [x for x in tensors if type(x) is Lazy]
+            if rule is not None and (lazies or rule in OPENERS):
+                if (result := self._put_off(rule, args, kwargs, tensors)) is not None:
+                    return result
+            if effect is not Effect.DESCRIBES:
+                self._update_statistics_in(tensors)
+            if lazies:
+                self.settle(lazies)
+                args, kwargs = replaced(
+                    (args, kwargs), _data if effect is Effect.EXPOSES else usable
+                )
+            if written := written_by(effect, args, kwargs):
+                self._before_writing(written)
+        if lazies and (
+            any(x.stays for x in lazies) or Lazy in map(type, tensors_in((args, kwargs)))
+        ):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if written and torch.is_grad_enabled():
+            self._after_writing(lazies)
+        return result
+
+    def _put_off(self, rule: Rule, args: Any, kwargs: Any, tensors: list[Tensor]) -> Tensor | None:
+        real = [usable(x) for x in tensors if not self._is_pending(x)]
+        device = tensors[0].device
+        if not self._may_put_off(device) or not all(_is_plain(x, device) for x in real):
+            return None
+        args, kwargs = replaced(
+            (args, kwargs), lambda x: x.node if self._is_pending(x) else usable(x)
+        )
+        try:
+            node = rule(*args, **kwargs)
+        except NearMiss as miss:
+            self.note_miss(str(miss))
+            return None
+        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError):
+            return None  # a spelling that we do not know, or a mistake that PyTorch will name
+        if node is None or node.is_held:
+            return node and node.lazy()
+        inputs = [x for x in node.inputs if isinstance(x, Tensor)]
+        statistics = _updated_by(node)
+        self._update_statistics_in(inputs)
+        self._before_writing(statistics)
+        grad = node.modes.grad
+        if any(
+            x.value is not None or x.skipped or (x.requires_grad and not grad) for x in node.parents
+        ):
+            return None
+        node.key, node.place = self.candidates, self.place()
+        node.wanted = node.key in self.lessons.wanted
+        node.requires_grad = grad and any(x is not None and x.requires_grad for x in node.inputs)
+        node.versions = [version_of(x) for x in node.inputs]
+        for parent in node.parents:
+            parent.uses += 1
+        self.nodes.append(weakref.ref(node))
+        self.read.update(map(memory_of, inputs))
+        if statistics:
+            self.updates.append(node)
+            self.updated.update(map(memory_of, statistics))
+        lazy = stand_in(node, self)
+        if node.key in self.lessons.at_once:
+            self.settle([lazy])
+        return usable(lazy)
+
+    def _is_pending(self, x: Tensor) -> bool:
+        return (
+            type(x) is Lazy
+            and x.tape is self
+            and x.real is None
+            and not (x.stays or x.node.skipped)
+        )
+
+    def _may_put_off(self, device: torch.device) -> bool:
+        """Not inside a checkpoint, which runs its part again without us."""
+        if not serves(device) or _inside_a_function() or saved_tensor_hooks() != self.hooks:
+            return False
+        if device.type == "cuda":
+            self.stream = self.stream or torch.cuda.current_stream(device)
+            if torch.cuda.current_stream(device) != self.stream:
+                return False
+        return self.in_inference == torch.is_inference_mode_enabled()
+
+    def settle(self, lazies: list[Lazy], is_unasked: bool = False) -> None:
+        """Gives each lazy tensor a real one, or data of its own if it must stay."""
+        is_unasked = is_unasked or _inside_a_function()
+        for lazy in lazies:
+            if lazy.tape is not self:
+                lazy.tape.settle([lazy], is_unasked)
+        lazies = [lazy for lazy in lazies if lazy.tape is self]
+        if pending := [lazy.node for lazy in lazies if self._is_pending(lazy)]:
+            self._compute(pending)
+        for lazy in lazies:
+            node = lazy.node
+            if lazy.real is None and not lazy.stays:
+                self.lessons.wanted.add(node.key)
+                node.revived.is_set = True
+                with self._as_at_the_start():
+                    data = node.recomputed()
+                lazy.real, lazy.stays = (None, True) if lazy.requires_grad else (data, False)
+            if is_unasked and lazy.requires_grad and lazy.real is not None:
+                self.lessons.at_once.add(node.key)
+                lazy.real, lazy.stays = None, True
+
+    def data_for_dispatch(self, lazy: Lazy, is_written: bool) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            self.settle([lazy], is_unasked=True)
+            if is_written:
+                self._before_writing([lazy])
+            return _data(lazy)
+
+    def _compute(self, wanted: list[Node]) -> None:
+        """Also all that follows a BatchNorm in training, so that statistics change in order."""
+        pending = [node for node in self._living() if node.value is None and not node.skipped]
+        updating = set(self.updates)
+        for node in pending:
+            if any(parent in updating for parent in node.parents):
+                updating.add(node)
+            if (
+                self.is_careful
+                and node.is_held
+                and (node.requires_grad or node.kind is not Kind.RESIDUALS)
+            ):
+                node.wanted = True
+        for node in wanted:
+            node.wanted = True
+        used = {parent for node in pending for parent in node.parents}
+        steps = steps_for(
+            wanted + [node for node in pending if node in updating and node not in used]
+        )
+        with self._as_at_the_start(), _statistics_in_order(self.updates):
+            self.updates, self.updated = [], set()
+            needs_strides = {x for step in steps if step.node.is_view for x in step.node.parents}
+            steps.reverse()
+            del pending, updating, used
+            while steps:
+                step = steps.pop()
+                self._run_step(step, step.node in needs_strides)
+
+    def _run_step(self, step: Step, needs_strides: bool) -> None:
+        node, lazy = step.node, step.node.lazy()
+        self.note_step(step)
+        for part in (node, *step.skipped):
+            part.check_inputs()
+        held = [part for part in step.skipped if part.requires_grad and part.is_held]
+        with node.modes.restored():
+            value = kernels.run(step)
+            if (
+                lazy is not None or needs_strides or node.uses > 1
+            ) and node.kind is not Kind.SPECTRUM:
+                value = laid_out(value, node.meta)
+            if held:
+                value = Detour.apply(value, node.history, held)
+            if lazy is not None:
+                lazy.real = value
+                if value.requires_grad:
+                    Following.apply(lazy, value)
+        node.value, node.history = value, None
+        node.keep(value)
+        self.read.add(memory_of(value))
+        for part in step.skipped:
+            is_shareable = part.kind is Kind.RESIDUALS or not step.layers
+            part.skipped = part.value is None and (part in held or not is_shareable)
+        if not node.requires_grad:  # nothing will run it again, so its inputs may go
+            node.inputs, node.versions, node.meaning, node.parents = [], [], None, []
+
+    @contextmanager
+    def _as_at_the_start(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.in_inference != torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(self.in_inference))
+            if saved_tensor_hooks() != self.hooks:
+                hooks = self.hooks or (Tensor.detach, lambda x: x)
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+            if (
+                self.stream
+                and (now := torch.cuda.current_stream(self.stream.device)) != self.stream
+            ):
+                stack.callback(now.wait_stream, self.stream)
+                stack.enter_context(torch.cuda.stream(self.stream))
+            yield
+
+    def _living(self) -> list[Node]:
+        nodes = [node for reference in self.nodes if (node := reference()) is not None]
+        self.nodes = [weakref.ref(node) for node in nodes]
+        return nodes
+
+    def _held(self) -> list[Lazy]:
+        return [lazy for node in self._living() if (lazy := node.lazy()) is not None]
+
+    def _update_statistics_in(self, tensors: list[Tensor]) -> None:
+        if self.updated and any(
+            type(x) is not Lazy and memory_of(x) in self.updated for x in tensors
+        ):
+            self._compute([])
+
+    def _before_writing(self, tensors: list[Tensor]) -> None:
+        """Whatever could still be asked for is computed from the values that are about to go."""
+        memory = {memory_of(_data(x) if type(x) is Lazy else x) for x in tensors}
+        if memory.isdisjoint(self.read):
+            return
+
+        def reads_it(start: Node) -> bool:
+            inputs = (
+                x.data if isinstance(x, Node) else x for n in ancestry(start) for x in n.inputs
+            )
+            return any(x is not None and memory_of(x) in memory for x in inputs)
+
+        if any(map(reads_it, self.updates)):
+            self._compute([])
+        self.settle(
+            [x for x in self._held() if x.real is None and not x.stays and reads_it(x.node)]
+        )
+
+    def _after_writing(self, lazies: list[Lazy]) -> None:
+        """A change in place gives a real tensor a new history, through a view of it too."""
+        with torch._C.DisableTorchFunction():
+            for lazy in (*lazies, *self._held()):
+                if (
+                    lazy.real is not None
+                    and lazy.real.requires_grad
+                    and lazy.real._version != lazy.node.data_version
+                ):
+                    Following.apply(lazy, lazy.real)
+
+    def close(self) -> bool:
+        """Nothing stays pending, since weights may change now. Returns whether any lazy is held."""
+        with torch._C.DisableTorchFunction():
+            try:
+                self.settle(held := self._held())
+                if self.updates:
+                    self._compute([])
+            finally:
+                for node in self._living():
+                    node.value = node.history = (
+                        None  # autograd's graph holds the node: no cycle may remain
+                    )
+                self.nodes, self.read = [], set()
+        return bool(held)
+
+
+def usable(x: Tensor) -> Tensor:
+    return x.real if type(x) is Lazy and x.real is not None else x
+
+
+def _data(lazy: Lazy) -> Tensor:
+    data = lazy.node.data if lazy.real is None else lazy.real
+    assert data is not None
+    return data
+
+
+def _is_plain(x: Tensor, device: torch.device) -> bool:
+    plain = type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and not x.is_nested
+    return plain and x.device == device and x.numel() > 0
+
+
+def _inside_a_function() -> bool:
+    """Only a custom autograd Function and inference mode turn forward gradients off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def saved_tensor_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def _updated_by(node: Node) -> list[Tensor]:
+    updates = node.kind is Kind.NORM and node.meaning.training and node.meaning.mean is not None
+    return list(node.meaning[:2]) if updates else []
+
+
+@contextmanager
+def _statistics_in_order(norms: list[Node]) -> Iterator[None]:
+    """Fused runs may reorder the calls of one BatchNorm. Each gets statistics of its own."""
+    calls = Counter(memory_of(x) for norm in norms for x in _updated_by(norm))
+    later = []
+    for norm in norms:
+        if any(calls[memory_of(x)] > 1 for x in _updated_by(norm)):
+            shared = norm.meaning
+            mean, variance = shared.mean.new_zeros((2, len(shared.mean)))
+            norm.meaning = shared._replace(mean=mean, variance=variance, momentum=1.0)
+            later.append((shared, [mean, variance]))
+    yield
+    for shared, batch in later:
+        # Through `.data`, as BatchNorm leaves their versions alone.
+        torch._foreach_lerp_([shared.mean.data, shared.variance.data], batch, shared.momentum)
