@@ -1,7 +1,8 @@
 """Where the two public models keep each part: their attribute names, and so their keys."""
 
 from collections.abc import Mapping
-from itertools import chain
+from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -95,10 +96,9 @@ def layout_of(module: nn.Module) -> Layout | None:
     """The layout whose keys this very module has, and not one that it wraps."""
     for layout in LAYOUTS:
         if layout.stems[0] in module._modules:
-            named = chain(module.named_parameters(remove_duplicate=False), module.named_buffers())
-            keys = [f"{key}." for key, _ in named]
-            paths = layout.srm, *layout.paths.values()
-            if all(any(key.startswith(f"{path}.") for key in keys) for path in paths):
+            # By attribute, since a replica has no parameters and pruning renames them.
+            with suppress(AttributeError):
+                attrgetter(layout.bank_key, layout.stem_key, *layout.paths.values())(module)
                 return layout
     return None
 

@@ -79,7 +79,9 @@ class _Pause:
     def begin(self, module: nn.Module, args: Any) -> Any:
         args = made_real(args)
         if threading.get_ident() == self.thread and isinstance(_get_current_function_mode(), Tape):
-            self.tape = _pop_mode()
+            self.tape = tape = _pop_mode()
+            with torch._C.DisableTorchFunction():
+                tape.before_writing(tensors_in(args))
         return args
 
     def end(self, *_: Any) -> None:

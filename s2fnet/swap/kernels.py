@@ -32,18 +32,14 @@ def run(step: Step) -> Tensor:
     if step.stem is not None:
         weight, bias = picked(node.inputs[1], step.stem.channels, 1), node.inputs[2]
         return srm_conv(_pixels(step.stem), weight, bias)
-    if node.kind is Kind.ENERGY and step.skipped:
+    if step.is_energy:
         return _energy(node)
-    if is_srm(node):
+    if step.is_srm:
         return srm(_planes(node.meaning)[:, None]).view(node.shape)
     inputs = [_value(x) for x in node.inputs]
     if node.kind is Kind.NORM and node.meaning.training:
         return node.call(*inputs, *node.meaning[:2], momentum=node.meaning.momentum)
     return node.call(*inputs)
-
-
-def is_srm(node: Node) -> bool:
-    return node.kind is Kind.RESIDUALS and not node.parents
 
 
 def _value(x: Any) -> Any:

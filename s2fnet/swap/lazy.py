@@ -12,14 +12,19 @@ from torch import Tensor
 from torch.autograd import Function
 
 from s2f_kernels.fused import no_second_derivative
-from s2fnet.swap.nodes import Node
+from s2fnet.swap.nodes import Node, nothing
 
 
 class Lazy(Tensor):
     node: Node
     tape: Any
     real: Tensor | None = None
-    stays: bool = False  # it is part of autograd's graph, and nothing may replace it there
+    kept: Tensor | None = None  # its values, if it stays
+
+    @property
+    def stays(self) -> bool:
+        """Whether it is part of autograd's graph, where nothing may replace it."""
+        return self.kept is not None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -55,14 +60,15 @@ def replaced(value: Any, replace: Any, kind: type = Lazy) -> Any:
     """With each tensor of this kind replaced. A container that holds none is not copied."""
     if isinstance(value, kind):
         return replace(value)
+    is_named = isinstance(value, tuple) and hasattr(type(value), "_make")
+    if not (is_named or type(value) in (list, tuple, dict)):
+        return value
+    if not any(isinstance(x, kind) for x in tensors_in(value)):
+        return value
     if type(value) is dict:
-        items = replaced(old := list(value.values()), replace, kind)
-        return value if items is old else dict(zip(value, items, strict=True))
-    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        items = [replaced(item, replace, kind) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            return getattr(value, "_make", type(value))(items)
-    return value
+        return {key: replaced(item, replace, kind) for key, item in value.items()}
+    items = [replaced(item, replace, kind) for item in value]
+    return type(value)._make(items) if is_named else type(value)(items)
 
 
 def stand_in(node: Node, tape: Any) -> Lazy:
@@ -73,7 +79,7 @@ def stand_in(node: Node, tape: Any) -> Lazy:
     else:
         lazy = _lazy_for(node, inputs[0])
     if node.in_place:
-        node.parents[0].lazy = type(None)
+        node.parents[0].lazy = nothing
     lazy.node, lazy.tape = node, tape
     node.adopt(lazy)
     return lazy
@@ -123,9 +129,13 @@ class _Replayed(Function):
         return None, *(next(gradients) if needed else None for needed in needs)
 
 
-class Following(Function):
-    """Gives a lazy tensor the history of its real one."""
+def follow(lazy: Lazy, real: Tensor) -> None:
+    """Gives a lazy tensor the history of its real one. A checkpoint may have saved it."""
+    with torch.autograd._unsafe_preserve_version_counter(lazy):
+        _Following.apply(lazy, real)
 
+
+class _Following(Function):
     @staticmethod
     def forward(ctx: Any, lazy: Lazy, real: Tensor) -> Tensor:
         ctx.mark_dirty(lazy)

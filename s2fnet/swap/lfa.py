@@ -144,7 +144,7 @@ def _gated(x: Node, gain: Node, x_is_first: bool) -> Node | None:
     ):
         return None
     last = x.ndim == 4 and is_channels_last(x)
-    meta = blank(x.shape, torch.promote_types(x.dtype, gain.dtype), last)
+    meta = blank(x.shape, x.dtype if x.dtype == gain.dtype else torch.float32, last)
     if meta.stride() != x.stride() or (
         last and not x_is_first
     ):  # the first factor sets the strides

@@ -51,6 +51,10 @@ class Modes(NamedTuple):
             yield
 
 
+def nothing() -> None:
+    return None
+
+
 @dataclass
 class Flag:
     """Can be watched without keeping its owner alive."""
@@ -77,7 +81,7 @@ class Node:
     wanted: bool = False  # no fused run may skip it
     skipped: bool = False  # a fused run went past it
     revived: Flag = field(default_factory=Flag)  # and then it was needed
-    lazy: Callable[[], Any] = type(None)  # a weak reference to the tensor that stands for it
+    lazy: Callable[[], Any] = nothing  # a weak reference to the tensor that stands for it
     history: Tensor | None = None  # leads a gradient into the lazy tensor's history
     value: Tensor | None = None  # in autograd's graph, until the model returns
     data: Tensor | None = None  # outside that graph

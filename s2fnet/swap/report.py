@@ -14,9 +14,7 @@ from torch import nn
 from s2fnet.models.detector import Detector
 from s2fnet.swap.boundaries import special_modules
 from s2fnet.swap.in_place import check_model, with_pixels
-from s2fnet.swap.kernels import is_srm
 from s2fnet.swap.lazy import tensors_in
-from s2fnet.swap.nodes import Kind
 from s2fnet.swap.runs import Found, Step
 from s2fnet.swap.tape import Lessons, Tape
 from s2fnet.swap.watching import can_watch, under
@@ -47,8 +45,8 @@ def fusion_report(model: nn.Module, example: Any) -> FusionReport:
     check_model(model)
     args, lessons = example if isinstance(example, tuple) else (example,), Lessons()
     tensors = tensors_in(args)
-    if not can_watch(tensors):
-        reason = "we have no kernels for this device or dtype, or a hook on all modules sees every tensor"
+    if not can_watch(tensors) or any(x.dtype == torch.float64 for x in tensors[:1]):
+        reason = "no kernels serve this device or dtype, or there is a hook on all modules"
         return FusionReport([], [f"model: {reason}"])
     for _ in range(2):  # the second call is like all later ones
         twin = _twin(model, {})
@@ -67,7 +65,7 @@ def fusion_report(model: nn.Module, example: Any) -> FusionReport:
 
 
 def _twin(module: Any, twins: dict[int, Any]) -> Any:
-    """Shares the parameters and hooks. deepcopy would refuse a model that holds a lock or a graph."""
+    """Shares parameters and hooks. deepcopy would refuse a model that holds a lock or a graph."""
     if module is None or isinstance(module, torch.jit.ScriptModule):
         return copy.deepcopy(module)
     if id(module) not in twins:
@@ -120,14 +118,13 @@ class _Reporting(Tape):
         node, lines = step.node, self.report.fused
         for number, layer in enumerate(step.layers):
             joins = step.join is not None and number == len(step.join.inputs)
-            lines.append(
-                f"{layer.conv.place}: {_parts(layer, step.join.meaning if step.join and joins else '')}"
-            )
+            join = step.join.meaning if step.join and joins else ""
+            lines.append(f"{layer.conv.place}: {_parts(layer, join)}")
         if step.stem:
             lines.append(f"{node.place}: SRM, conv")
-        elif is_srm(node):
+        elif step.is_srm:
             lines.append(f"{node.place}: SRM")
-        elif node.kind is Kind.ENERGY and step.skipped:
+        elif step.is_energy:
             lines.append(f"{node.place}: spectral energy")
         if step.why_not:
             place = step.layers[0].conv.place if step.layers else node.place

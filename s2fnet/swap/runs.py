@@ -47,6 +47,14 @@ class Step:
     stem: Stem | None = None
     why_not: str = ""
 
+    @property
+    def is_srm(self) -> bool:
+        return self.node.kind is Kind.RESIDUALS and not self.node.parents
+
+    @property
+    def is_energy(self) -> bool:
+        return self.node.kind is Kind.ENERGY and bool(self.skipped)
+
 
 def steps_for(roots: list[Node]) -> list[Step]:
     """In the order in which the model made its calls."""
@@ -66,13 +74,17 @@ def steps_for(roots: list[Node]) -> list[Step]:
 
 
 def _unsafe_to_skip(step: Step, steps: dict[Node, Step]) -> Iterator[Node]:
-    """A detour for the gradient would go past any real tensor that the model holds before it."""
+    """Of the skipped tensors that the model holds, those that could not be made up later."""
+    aliases = [step.node]
+    while aliases[-1].is_view:
+        aliases.append(aliases[-1].parents[0])
     for node in step.skipped:
-        if node.requires_grad and node.is_held:
-            if node.is_view or any(
-                n in steps and n.is_held and n.requires_grad for n in ancestry(node)
-            ):
-                yield node
+        if node.is_held and (node in aliases or (node.requires_grad and node.is_view)):
+            yield node
+        elif node.is_held and any(
+            n in steps and n.is_held and n.requires_grad for n in ancestry(node)
+        ):
+            yield node  # a gradient's detour would go past that real tensor
 
 
 def _step_for(node: Node) -> Step:
@@ -80,7 +92,7 @@ def _step_for(node: Node) -> Step:
         if node.kind is Kind.ENERGY:
             source = node.meaning.spectrum.source
             skipped = ancestry(node, stop=source)[1:]
-            _require_shareable(node, skipped, "the spectrum")
+            _require_shareable(node, skipped, "the spectrum", source)
             return Step(node, [source], skipped)
         if node.kind is Kind.CONV and is_a(node.inputs[0], Kind.RESIDUALS):
             stem = _stem_of(node)
@@ -113,6 +125,8 @@ def _run_to(end: Node) -> Step:
             if joined:
                 _require_alike(layers)
             nodes = [before] * joined + [node for layer in layers for node in layer.nodes]
+            if layers[0].conv.dtype != first.conv.dtype:
+                raise NearMiss("the joined branches have another dtype")
             _require_private(first.conv, nodes, "a layer's output")
         except NearMiss as miss:
             step.needs, step.why_not = [before], str(miss) * joined
@@ -175,9 +189,10 @@ def _require_private(user: Node, nodes: list[Node], what: str) -> None:
             raise NearMiss("autocast or no_grad begins or ends inside a run")
 
 
-def _require_shareable(user: Node, nodes: list[Node], what: str) -> None:
+def _require_shareable(user: Node, nodes: list[Node], what: str, source: Any = None) -> None:
     """These have no side effect, so each of their users may skip them."""
-    if any(node.wanted for node in nodes):
+    computed = [x for node in (user, *nodes) for x in node.parents if x.value is not None]
+    if any(node.wanted for node in nodes) or any(x is not source for x in computed):
         raise NearMiss(f"{what} {_INTERRUPTED}")
     if any(node.modes.grad != user.modes.grad and _has_history(node) for node in nodes):
         raise NearMiss("no_grad begins or ends inside a run")
@@ -208,13 +223,6 @@ def _require_gate(gain: Node, activation: Node, product: Node) -> None:
         raise NearMiss("LFA's gain does not end in a sigmoid or a ReLU")
     if _behind_views(spectrum.source) is not activation or not is_in_order(spectrum.index, planes):
         raise NearMiss("LFA's gain does not come from the spectrum of what it multiplies")
-    if any(
-        x.value is not None
-        for node in ancestry(gain, activation)
-        for x in node.parents
-        if node.kind is not Kind.VIEW
-    ):
-        raise NearMiss(f"a tensor inside LFA {_INTERRUPTED}")
     shape = (*product.shape[:-2], 1, 1)
     applied = np.broadcast_to(meaning.index, shape).ravel()
     if channels % meaning.run or not np.array_equal(applied, np.arange(planes) // meaning.run):

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from s2f_kernels.fused import serves
 from s2fnet.swap import kernels
 from s2fnet.swap.effects import Effect, effect_of, memory_of, written_by
-from s2fnet.swap.lazy import Detour, Following, Lazy, replaced, stand_in, tensors_in
+from s2fnet.swap.lazy import Detour, Lazy, follow, replaced, stand_in, tensors_in
 from s2fnet.swap.nodes import Kind, NearMiss, Node, ancestry, laid_out, version_of
 from s2fnet.swap.rules import OPENERS, RULES, Rule
 from s2fnet.swap.runs import Step, steps_for
@@ -37,9 +37,11 @@ class Tape(TorchFunctionMode):
         self.calls = self.candidates = 0
         self.nodes: list[weakref.ref[Node]] = []
         self.updates: list[Node] = []  # BatchNorms that have yet to change their statistics
+        self.shared: list[Node] = []  # those that have yet to talk to other processes
         self.updated: set[int] = set()  # the memory of those
         self.read: set[int] = set()  # the memory of the nodes' real inputs
         self.hooks, self.in_inference = saved_tensor_hooks(), torch.is_inference_mode_enabled()
+        self.in_function = _inside_a_function()
         self.stream: Any = None
 
     def note_step(self, step: Step) -> None:
@@ -53,6 +55,8 @@ class Tape(TorchFunctionMode):
         return ""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # a part of the model, which is left to it
+            return func(*args, **kwargs or {})
         self.calls += 1
         rule = RULES.get(func)
         self.candidates += rule is not None
@@ -67,9 +71,9 @@ class Tape(TorchFunctionMode):
                 return func(args[0] if args[0].real is None else args[0].real, *args[1:], **kwargs)
             tensors = tensors_in((args, kwargs))
             lazies = [x for x in tensors if type(x) is Lazy]
-            if rule is not None and (lazies or rule in OPENERS):
-                if (result := self._put_off(rule, args, kwargs, tensors)) is not None:
-                    return result
+            may_match = rule is not None and (lazies or (tensors and rule in OPENERS))
+            if may_match and (result := self._put_off(rule, args, kwargs, tensors)) is not None:
+                return result
             if effect is not Effect.DESCRIBES:
                 self._update_statistics_in(tensors)
             if lazies:
@@ -78,7 +82,7 @@ class Tape(TorchFunctionMode):
                     (args, kwargs), _data if effect is Effect.EXPOSES else usable
                 )
             if written := written_by(effect, args, kwargs):
-                self._before_writing(written)
+                self.before_writing(written)
         if lazies and (
             any(x.stays for x in lazies) or Lazy in map(type, tensors_in((args, kwargs)))
         ):
@@ -87,9 +91,11 @@ class Tape(TorchFunctionMode):
         result = func(*args, **kwargs)
         if written and torch.is_grad_enabled():
             self._after_writing(lazies)
+        elif written and lazies and result is lazies[0].real:
+            return lazies[0]  # a Function that marks it dirty must return that very tensor
         return result
 
-    def _put_off(self, rule: Rule, args: Any, kwargs: Any, tensors: list[Tensor]) -> Tensor | None:
+    def _put_off(self, rule: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Tensor | None:
         real = [usable(x) for x in tensors if not self._is_pending(x)]
         device = tensors[0].device
         if not self._may_put_off(device) or not all(_is_plain(x, device) for x in real):
@@ -109,7 +115,13 @@ class Tape(TorchFunctionMode):
         inputs = [x for x in node.inputs if isinstance(x, Tensor)]
         statistics = _updated_by(node)
         self._update_statistics_in(inputs)
-        self._before_writing(statistics)
+        self.before_writing(statistics)
+        if (
+            node.kind is Kind.NORM
+            and node.meaning.group
+            and not {*self.shared} <= {*ancestry(node)}
+        ):
+            self._compute([])  # all processes must exchange their sums in the model's order
         grad = node.modes.grad
         if any(
             x.value is not None or x.skipped or (x.requires_grad and not grad) for x in node.parents
@@ -123,6 +135,8 @@ class Tape(TorchFunctionMode):
             parent.uses += 1
         self.nodes.append(weakref.ref(node))
         self.read.update(map(memory_of, inputs))
+        if node.kind is Kind.NORM and node.meaning.group:
+            self.shared.append(node)
         if statistics:
             self.updates.append(node)
             self.updated.update(map(memory_of, statistics))
@@ -141,7 +155,8 @@ class Tape(TorchFunctionMode):
 
     def _may_put_off(self, device: torch.device) -> bool:
         """Not inside a checkpoint, which runs its part again without us."""
-        if not serves(device) or _inside_a_function() or saved_tensor_hooks() != self.hooks:
+        elsewhere = (_inside_a_function(), saved_tensor_hooks()) != (self.in_function, self.hooks)
+        if elsewhere or not serves(device):
             return False
         if device.type == "cuda":
             self.stream = self.stream or torch.cuda.current_stream(device)
@@ -165,22 +180,23 @@ class Tape(TorchFunctionMode):
                 node.revived.is_set = True
                 with self._as_at_the_start():
                     data = node.recomputed()
-                lazy.real, lazy.stays = (None, True) if lazy.requires_grad else (data, False)
+                self.read.add(memory_of(data))
+                lazy.real, lazy.kept = (None, data) if lazy.requires_grad else (data, None)
             if is_unasked and lazy.requires_grad and lazy.real is not None:
                 self.lessons.at_once.add(node.key)
-                lazy.real, lazy.stays = None, True
+                lazy.real, lazy.kept = None, lazy.real.detach()
 
     def data_for_dispatch(self, lazy: Lazy, is_written: bool) -> Tensor:
         with torch._C.DisableTorchFunction():
             self.settle([lazy], is_unasked=True)
             if is_written:
-                self._before_writing([lazy])
+                self.before_writing([lazy])
             return _data(lazy)
 
     def _compute(self, wanted: list[Node]) -> None:
         """Also all that follows a BatchNorm in training, so that statistics change in order."""
         pending = [node for node in self._living() if node.value is None and not node.skipped]
-        updating = set(self.updates)
+        updating = {*self.updates, *self.shared}
         for node in pending:
             if any(parent in updating for parent in node.parents):
                 updating.add(node)
@@ -197,10 +213,11 @@ class Tape(TorchFunctionMode):
             wanted + [node for node in pending if node in updating and node not in used]
         )
         with self._as_at_the_start(), _statistics_in_order(self.updates):
-            self.updates, self.updated = [], set()
-            needs_strides = {x for step in steps if step.node.is_view for x in step.node.parents}
+            self.updates, self.shared, self.updated = [], [], set()
+            particular = [s.node for s in steps if s.node.is_view or s.node.kind is Kind.SPECTRUM]
+            needs_strides = {x for node in particular for x in node.parents}
             steps.reverse()
-            del pending, updating, used
+            del pending, updating, used, particular  # so that each value goes with its last user
             while steps:
                 step = steps.pop()
                 self._run_step(step, step.node in needs_strides)
@@ -222,7 +239,7 @@ class Tape(TorchFunctionMode):
             if lazy is not None:
                 lazy.real = value
                 if value.requires_grad:
-                    Following.apply(lazy, value)
+                    follow(lazy, value)
         node.value, node.history = value, None
         node.keep(value)
         self.read.add(memory_of(value))
@@ -230,7 +247,8 @@ class Tape(TorchFunctionMode):
             is_shareable = part.kind is Kind.RESIDUALS or not step.layers
             part.skipped = part.value is None and (part in held or not is_shareable)
         if not node.requires_grad:  # nothing will run it again, so its inputs may go
-            node.inputs, node.versions, node.meaning, node.parents = [], [], None, []
+            node.inputs, node.versions, node.parents = [], [], []
+            node.meaning = node.meaning if node.kind is Kind.RESIDUALS else None
 
     @contextmanager
     def _as_at_the_start(self) -> Iterator[None]:
@@ -262,7 +280,7 @@ class Tape(TorchFunctionMode):
         ):
             self._compute([])
 
-    def _before_writing(self, tensors: list[Tensor]) -> None:
+    def before_writing(self, tensors: list[Tensor]) -> None:
         """Whatever could still be asked for is computed from the values that are about to go."""
         memory = {memory_of(_data(x) if type(x) is Lazy else x) for x in tensors}
         if memory.isdisjoint(self.read):
@@ -283,26 +301,22 @@ class Tape(TorchFunctionMode):
     def _after_writing(self, lazies: list[Lazy]) -> None:
         """A change in place gives a real tensor a new history, through a view of it too."""
         with torch._C.DisableTorchFunction():
-            for lazy in (*lazies, *self._held()):
-                if (
-                    lazy.real is not None
-                    and lazy.real.requires_grad
-                    and lazy.real._version != lazy.node.data_version
-                ):
-                    Following.apply(lazy, lazy.real)
+            others = [x for x in self._held() if version_of(x.real) != x.node.data_version]
+            for lazy in (*lazies, *others):
+                if lazy.real is not None and lazy.real.requires_grad:
+                    follow(lazy, lazy.real)
 
-    def close(self) -> bool:
+    def close(self, failed: bool) -> bool:
         """Nothing stays pending, since weights may change now. Returns whether any lazy is held."""
         with torch._C.DisableTorchFunction():
             try:
-                self.settle(held := self._held())
-                if self.updates:
+                self.settle(held := [] if failed else self._held())
+                if self.updates or self.shared:
                     self._compute([])
             finally:
                 for node in self._living():
-                    node.value = node.history = (
-                        None  # autograd's graph holds the node: no cycle may remain
-                    )
+                    # Autograd's graph holds the node, and no cycle may remain.
+                    node.value, node.history, node.skipped = None, None, True
                 self.nodes, self.read = [], set()
         return bool(held)
 
@@ -312,7 +326,7 @@ def usable(x: Tensor) -> Tensor:
 
 
 def _data(lazy: Lazy) -> Tensor:
-    data = lazy.node.data if lazy.real is None else lazy.real
+    data = lazy.kept if lazy.real is None else lazy.real
     assert data is not None
     return data
 

@@ -8,20 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.fx import _symbolic_trace
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from s2f_kernels.fused import has_global_hooks, is_traced, serves
+from s2f_kernels.fused import has_global_hooks, is_traced, serves, shared_group
 from s2fnet.swap.boundaries import guarded, special_modules
-from s2fnet.swap.kernels import is_srm
 from s2fnet.swap.lazy import Lazy, replaced, tensors_in
-from s2fnet.swap.nodes import Kind
 from s2fnet.swap.runs import Step
 from s2fnet.swap.tape import Lessons, Tape, saved_tensor_hooks, usable
 
 # What watching costs, in the multiplications of a conv that we must take over to repay it.
 _COST_OF_A_CALL, _COST_OF_A_LAYER = 2e6, 6e7
 _CALLS_AT_REST = 255  # unwatched, after a call that did not repay it
-_MOST_SHAPES = 64
+_MOST_VAIN_CALLS = 8  # in a row. After these, the rest holds for inputs of any shape
+_MOST_KINDS = 256
+_PLAIN = torch.empty(0, device="cpu")
 
 
 @dataclass
@@ -30,10 +31,21 @@ class Experience:
 
     lessons: Lessons = field(default_factory=Lessons)
     rests: dict[Any, int] = field(default_factory=dict)  # by the kind of call
+    vain_calls: int = 0
     may_warn: bool = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Experience, ()
+
+    def rest(self, kind: Any) -> None:
+        if len(self.rests) >= _MOST_KINDS:
+            self.rests = {}
+        self.rests[kind] = _CALLS_AT_REST
+
+    def is_resting(self, kind: Any) -> bool:
+        if (left := self.rests.get(kind, 0)) > 0:
+            self.rests[kind] = left - 1
+        return left > 0
 
     def warn_once(self, model: nn.Module) -> None:
         if self.may_warn:
@@ -57,12 +69,7 @@ class _Accounting(Tape):
     saving = 0.0
 
     def note_step(self, step: Step) -> None:
-        if (
-            step.stem
-            or is_srm(step.node)
-            or any(layer.stem for layer in step.layers)
-            or (step.node.kind is Kind.ENERGY and step.skipped)
-        ):
+        if step.stem or step.is_srm or step.is_energy or any(x.stem for x in step.layers):
             self.has_matched, self.saving = True, float("inf")
         for layer in step.layers:
             self.has_matched = True
@@ -72,20 +79,15 @@ class _Accounting(Tape):
 
 
 def can_watch(tensors: list[Tensor]) -> bool:
-    """Tracers get the model's own forward. So does a hook on all modules, which sees every tensor."""
+    """Tracers get the model's own forward, and so does a hook on all modules."""
     if (
         _thread.is_watching
         or has_global_hooks()
-        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        or is_traced(_PLAIN)
+        or _symbolic_trace.is_fx_symbolic_tracing()
     ):
         return False
-    return not is_traced(_PLAIN) and not any(
-        (x.is_floating_point() and not serves(x.device, x.dtype)) or not serves(x.device)
-        for x in tensors[:1]
-    )
-
-
-_PLAIN = torch.empty(0, device="cpu")
+    return all(serves(x.device) and x.numel() for x in tensors[:1])
 
 
 def watched(
@@ -95,32 +97,25 @@ def watched(
     if not can_watch(tensors):
         return forward()
     special = special_modules(model)
-    # A checkpoint, and a promise to repeat bit for bit, need each call to act like the last.
+    # Each call must act like the last under a checkpoint, when it must repeat bit for bit, and
+    # when other processes count on its collectives.
     repeats = saved_tensor_hooks() is not None or torch.are_deterministic_algorithms_enabled()
-    kind = (
-        model.training,
-        torch.is_grad_enabled(),
-        repeats,
-        len(special),
-        *((x.dtype, x.is_nested or x.shape) for x in tensors),
-    )
-    for key in (kind, kind[:4]):
-        if (rest := experience.rests.get(key, 0)) > 0:
-            experience.rests[key] = rest - 1
-            return forward()
+    repeats = repeats or any(map(shared_group, special))
+    setting = model.training, torch.is_grad_enabled(), repeats, len(special)
+    kind = setting, *((x.dtype, x.is_nested or x.shape) for x in tensors)
+    if experience.is_resting(kind) or experience.is_resting(setting):
+        return forward()
     tape = _Accounting(None if repeats else experience.lessons)
     result = under(tape, model, special, forward)
-    if not tape.has_matched or (not repeats and tape.saving < tape.calls * _COST_OF_A_CALL):
-        if len(experience.rests) >= _MOST_SHAPES:  # its shapes vary, and none is any good
-            kind = kind[:4]
-        experience.rests[kind] = _CALLS_AT_REST
+    if tape.has_matched and (repeats or tape.saving > tape.calls * _COST_OF_A_CALL):
+        experience.vain_calls = 0
     else:
-        experience.rests = {key: rest for key, rest in [*experience.rests.items()][-8:]}
+        experience.vain_calls += 1
+        any_shape = experience.vain_calls > _MOST_VAIN_CALLS and not repeats
+        experience.rest(setting if any_shape else kind)
     if tape.has_matched:
         experience.may_warn = False
-    elif not special and all(
-        x.dtype != torch.float64 and serves(x.device) for x in model.parameters()
-    ):
+    elif experience.may_warn and all(serves(x.device, x.dtype) for x in model.parameters()):
         experience.warn_once(model)
     return result
 
@@ -130,12 +125,14 @@ def under(
 ) -> Any:
     """The result of `forward`, with real tensors in it and in the modules' attributes."""
     before, _thread.is_watching = _thread.is_watching, True
+    failed = True
     try:
         with guarded(special), tape:
             result = forward()
+        failed = False
     finally:
         _thread.is_watching = before
-        held = tape.close()
+        held = tape.close(failed)
     if not held:
         return result
     for owner in (*model.modules(), result):
@@ -143,6 +140,5 @@ def under(
             if type(value) is Lazy:
                 vars(owner)[name] = usable(value)
     result = replaced(result, usable)
-    return (
-        tree_map_only(Lazy, usable, result) if Lazy in map(type, tensors_in([result])) else result
-    )
+    remain = Lazy in map(type, tree_leaves(result))  # in a container of another kind
+    return tree_map_only(Lazy, usable, result) if remain else result

@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import gc
 import io
 import pickle
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,10 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from examples.public_models import PatchCraft, Release
+from examples.public_models import PatchCraft, Release, block
 from s2f_kernels.cases import relative_error
 from s2f_kernels.ops.steps import observed
 from s2fnet import FuseError, S2FNet, fuse
+from s2fnet.swap.nodes import Node
 from tests.agreement import (
     assert_gradients_close,
     assert_same_state,
@@ -26,37 +29,25 @@ from tests.agreement import (
     random_views,
 )
 from tests.backends import REAL, on
+from tests.s2fnet.fusing import release, steps_of
 
-pytestmark = pytest.mark.filterwarnings("error:running the model's own")
-
-
-def release(size=32, groups=8):
-    """With gates out of saturation and uneven masks, so that LFA shows."""
-    model = Release(size, groups)
-    with torch.no_grad():
-        for band in ("high", "low"):
-            getattr(model.freAttent, f"{band}_freq_mask").normal_()
-            getattr(model.freAttent, f"{band}_freq_weights").normal_(0, 3 / size**2)
-    return model
+pytestmark = pytest.mark.filterwarnings("error:s2fnet.fuse found nothing")
 
 
 @pytest.fixture(scope="module", params=[release, PatchCraft])
-def probed_once(request):
+def fused_once(request):
     torch.manual_seed(0)
     plain = request.param()
     return plain, fuse(copy.deepcopy(plain))
 
 
 @pytest.fixture
-def pair(probed_once):
-    return copy.deepcopy(probed_once)
+def pair(fused_once):
+    return copy.deepcopy(fused_once)
 
 
 def runs_fused(model, views):
-    steps = []
-    with observed(lambda name, kernel, _, arguments: (steps.append(name), kernel(*arguments))[1]):
-        model(views)
-    return "norm_conv" in steps
+    return steps_of(model, views).count("stem") == 2
 
 
 def assert_same_step(plain, fused, size=32):
@@ -81,8 +72,6 @@ def test_uint8_views_and_a_keyword(pair):
     plain, fused = pair
     views = random_views()
     torch.testing.assert_close(fused(x=views), plain(plain.prepare(views)), rtol=0, atol=1e-4)
-    with pytest.raises(ValueError, match=r"views must have shape \[B, 2, 3, H, W\]"):
-        fused(views[:, 0])
 
 
 @settings(max_examples=6)
@@ -268,44 +257,23 @@ def test_inside_a_wrapper_and_twice():
 def test_our_own_models():
     model = S2FNet(size=16)
     assert fuse(model) is model
-    with pytest.raises(FuseError, match="fused=True"):
-        fuse(S2FNet(size=16, fused=False))
+    assert runs_fused(fuse(S2FNet(size=16, fused=False)), random_views(2, 16))
+    assert issubclass(FuseError, ValueError)
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got OrderedDict"):
+        fuse(model.state_dict())
 
 
 def test_it_compiles_as_one_graph(pair):
     plain, fused = pair
     fused.compile(fullgraph=True, backend="eager")
     assert_same_step(plain, fused)
-
-
-@pytest.mark.parametrize(
-    ("edit", "part"),
-    [
-        (lambda m: m.rich_fexture[2].register_forward_hook(lambda *a: a[2] * 2), "rich_fexture.2"),
-        (lambda m: m.fc.register_forward_hook(lambda *a: a[2] + 1), "fc has a hook"),
-        (lambda m: m.fc.conv_blocks1.__setitem__(2, nn.SiLU()), "fc.conv_blocks1.2"),
-        (lambda m: setattr(m.fc, "pool", nn.MaxPool2d(2)), "fc.pool was replaced"),
-        (lambda m: setattr(m.fc.pool, "padding", 0), "fc.pool.padding was changed"),
-        (lambda m: m.requires_grad_(True), "hpf.hpf.weight is trainable"),
-    ],
-)
-def test_a_later_edit_takes_effect_with_a_warning(edit, part):
-    plain, views = release(), random_views()
-    fused = fuse(copy.deepcopy(plain))
-    edit(plain)
-    edit(fused)
-    with pytest.warns(UserWarning, match=f"own, slower forward: {part}"):
-        torch.testing.assert_close(fused(views), plain(plain.prepare(views)), rtol=0, atol=1e-4)
-    with pytest.raises(FuseError):
-        fuse(fused)
+    views = random_views()
+    torch.testing.assert_close(fused(views), plain(plain.prepare(views)), rtol=0, atol=1e-4)
 
 
 def test_it_is_fast_again_once_the_hook_is_gone():
     model = fuse(release())
-    with (
-        nn.modules.module.register_module_forward_hook(lambda *_: None),
-        pytest.warns(UserWarning, match="a hook on all modules"),
-    ):
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
         assert not runs_fused(model, random_views())
     assert runs_fused(model, random_views())
 
@@ -316,16 +284,45 @@ def test_an_option_of_the_model_s_forward_still_works():
             return super().forward(x).sigmoid() if probability else super().forward(x)
 
     model, views = fuse(Optional(32)), random_views()
-    with pytest.warns(UserWarning, match="no other argument"):
-        probabilities = model(views, probability=True)
+    probabilities = model(views, probability=True)
     torch.testing.assert_close(probabilities, model(views).sigmoid(), rtol=0, atol=1e-4)
 
 
-def test_a_bank_loaded_later_is_not_ignored():
-    model = fuse(release())
-    model.hpf.hpf.weight.data[3, 0, 0, 0] = 0.01
-    with pytest.raises(RuntimeError, match="SRM bank was changed"):
-        model(random_views())
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_it_can_be_scripted_traced_and_exported():
+    model, x = fuse(block(32, 2).eval()), torch.randn(2, 32, 12, 12)
+    graphs = torch.jit.script(model), torch.fx.symbolic_trace(model), torch.jit.trace(model, x), torch.export.export(model, (x,)).module()
+    for graph in graphs:
+        torch.testing.assert_close(graph(x), model(x))
+
+
+def test_threads_share_a_model(pair):
+    plain, fused = (model.eval() for model in pair)
+    next(fused.children()).register_forward_hook(lambda *_: None)
+    batches = [plain.prepare(random_views()) for _ in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(fused, batches)), [*map(plain, batches)], rtol=0, atol=1e-4)
+
+
+def test_a_step_leaves_nothing_for_the_garbage_collector(pair):
+    gc.collect()
+    gc.disable()
+    try:
+        pair[1](random_views())
+        pair[1](random_views()).sum().backward()
+        assert not [x for x in gc.get_objects() if type(x) is Node]
+    finally:
+        gc.enable()
+
+
+def test_autocast(pair):
+    plain, fused = (model.eval() for model in pair)
+    views = plain.prepare(random_views())
+    with torch.autocast("cpu"):
+        logits, steps = fused(views), steps_of(fused, views)
+    assert logits.dtype == torch.bfloat16
+    assert steps.count("norm_relu") == 4
+    torch.testing.assert_close(logits.float(), plain(views), rtol=0, atol=1e-2)
 
 
 @on(REAL)

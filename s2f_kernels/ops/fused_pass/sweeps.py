@@ -134,7 +134,7 @@ def _to_raw_output(
     needs_y: bool,
     needs_mask: bool,
 ) -> tuple[OutputGradient | None, Gradients]:
-    """Back through all that follows a conv. Also: the gradients of all parameters but its weight."""
+    """Back through all that follows a conv, with the gradients of all but the conv's weight."""
     record, (grad, sums) = records.pop(), arriving.pop()
     assert grad is not None
     pool, grad_mask, grad_gate = layer.ending == POOLED, None, None
