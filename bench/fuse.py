@@ -15,7 +15,7 @@ from examples.edited_models import EDITS
 from examples.public_models import PatchCraft, Release
 
 BATCH, SIZE = 4, 256
-_SECONDS, _FEWEST_ROUNDS = 2.0, 5
+_SECONDS, _FEWEST_ROUNDS = 1.0, 3
 
 
 class FirstOutput(nn.Module):

@@ -35,6 +35,7 @@ __all__ = [
     "fused_features",
     "fused_layers",
     "has_global_hooks",
+    "is_channels_last",
     "is_hooked",
     "is_our_pool",
     "is_plain_conv",
@@ -102,6 +103,17 @@ def is_plain_conv(conv: nn.Module) -> bool:
     return conv.padding in ((1, 1), "same") and geometry == ((3, 3), (1, 1), (1, 1), 1, "zeros")
 
 
+def is_channels_last(x: Any) -> bool:
+    """As PyTorch decides it for the result of a conv."""
+    strides = x.stride()
+    least = strides[1]
+    for axis in (1, 3, 2, 0):
+        if not least or strides[axis] < least or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * x.shape[axis]
+    return True
+
+
 def pair(value: Any) -> tuple[Any, ...]:
     """A conv's or a pool's setting, for both axes."""
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
@@ -141,10 +153,14 @@ def weighted_energy(x: Tensor, weights: Tensor) -> Tensor:
     return (energy._spectral_energy if energy.uses_kernel(x) else weighted_magnitude)(x, weights)
 
 
-def fused_layers(layers: list[Layer], x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The last layer's output, channels-last. x is [B,C,H,W], or [B,views,C,H,W] for stems."""
+def fused_layers(layers: list[Layer], x: Tensor, dtype: torch.dtype, planar: bool) -> Tensor:
+    """The last layer's output: contiguous if `planar`, and else channels-last.
+
+    x is [B,C,H,W], or [B,views,C,H,W] if the first layers are stems.
+    """
     _check(layers, x)
-    return fused_pass(Plan(layers, (), (), dtype), x)
+    out = fused_pass(Plan(layers, (), (), dtype, planar and family(x.device) == "cpu"), x)
+    return out.contiguous() if planar else out
 
 
 def fused_features(wiring: Wiring, views: Tensor) -> Tensor:

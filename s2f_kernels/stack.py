@@ -21,7 +21,10 @@ class ConvStack(nn.Sequential):
         while rest:
             layers, rest = _leading_run(rest, x)
             if layers:
-                x = fused.fused_layers(layers, x, fused.result_dtype(x))
+                planar = not any(
+                    fused.is_channels_last(t) for t in (x, *(layer.weight for layer in layers))
+                )
+                x = fused.fused_layers(layers, x, fused.result_dtype(x), planar)
             else:
                 x, rest = rest[0](x), rest[1:]  # type: ignore[misc]
         return x

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -27,6 +28,10 @@ def special_modules(model: nn.Module) -> list[nn.Module]:
         if module is None:
             continue
         own = module.__dict__
+        if (compiled := own.get("_compiled_call_impl")) is not None:  # it compiles its hooks too
+            if getattr(compiled, "func", None) is not _call_unwatched:
+                own["_compiled_call_impl"] = partial(_call_unwatched, compiled)
+            continue
         if _is_unwatched(module):
             found.append(module)
             continue
@@ -76,7 +81,7 @@ class _Pause:
         self.thread = threading.get_ident()
         self.tape: Tape | None = None
 
-    def begin(self, module: nn.Module, args: Any) -> Any:
+    def begin(self, module: Any, args: Any) -> Any:
         args = made_real(args)
         if threading.get_ident() == self.thread and isinstance(_get_current_function_mode(), Tape):
             self.tape = tape = _pop_mode()
@@ -88,6 +93,17 @@ class _Pause:
         if threading.get_ident() == self.thread and self.tape is not None:
             _push_mode(self.tape)
             self.tape = None
+
+
+def _call_unwatched(call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return call(*args, **kwargs)
+    pause = _Pause()
+    args, kwargs = pause.begin(None, (args, kwargs))
+    try:
+        return call(*args, **kwargs)
+    finally:
+        pause.end()
 
 
 def made_real(value: Any) -> Any:

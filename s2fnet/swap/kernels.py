@@ -69,7 +69,8 @@ def _run_layers(step: Step) -> Tensor:
         x = torch.stack(views, dim=1)
     else:
         x = views[0][:, None] if views else _value(step.needs[0])
-    return fused_layers(layers, x, step.layers[0].conv.dtype)
+    planar = step.node.meta.is_contiguous()
+    return fused_layers(layers, x, step.layers[0].conv.dtype, planar)
 
 
 def _layer(found: Found, view: int, is_last: bool) -> Layer:

@@ -13,9 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from s2f_kernels.checks import NARROW
-from s2f_kernels.fused import FILTERS, is_our_pool, outruns_stock, pair, result_dtype
+from s2f_kernels.fused import (
+    FILTERS,
+    is_channels_last,
+    is_our_pool,
+    outruns_stock,
+    pair,
+    result_dtype,
+)
 from s2f_kernels.reference import SRM_WEIGHT
-from s2fnet.swap.nodes import Kind, NearMiss, Node, blank, is_a, is_channels_last
+from s2fnet.swap.nodes import Kind, NearMiss, Node, blank, is_a
 from s2fnet.swap.planes import Index, in_order
 from s2fnet.swap.synchronised import shared_batch_norm
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from s2f_kernels.checks import NARROW
+from s2f_kernels.fused import is_channels_last
 from s2fnet.swap.layers import LAYER_OUTPUTS
-from s2fnet.swap.nodes import Kind, NearMiss, Node, blank, is_a, is_channels_last
+from s2fnet.swap.nodes import Kind, NearMiss, Node, blank, is_a
 from s2fnet.swap.planes import Index, Rearranged, in_order, is_in_order
 
 Call = Callable[..., Tensor]

@@ -155,17 +155,6 @@ def blank(shape: Any, dtype: torch.dtype, channels_last: bool = False) -> Tensor
     return torch.empty(shape, dtype=dtype, device="meta", memory_format=layout)
 
 
-def is_channels_last(x: Tensor | Node) -> bool:
-    """As PyTorch decides it for the result of a conv."""
-    strides = x.stride()
-    least = strides[1]
-    for axis in (1, 3, 2, 0):
-        if not least or strides[axis] < least or (axis == 0 and least == strides[1]):
-            return False
-        least = strides[axis] * x.shape[axis]
-    return True
-
-
 def laid_out(x: Tensor, meta: Tensor) -> Tensor:
     """With PyTorch's own strides: `view` and dropout's mask depend on them."""
     if x.stride() == meta.stride() or 0 in meta.stride():

@@ -1,8 +1,10 @@
 """Watches one call of a model. It puts off what we recognise until a real tensor is needed."""
 
+import functools
+import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +20,16 @@ from s2fnet.swap.lazy import Detour, Lazy, follow, replaced, stand_in, tensors_i
 from s2fnet.swap.nodes import Kind, NearMiss, Node, ancestry, laid_out, version_of
 from s2fnet.swap.rules import OPENERS, RULES, Rule
 from s2fnet.swap.runs import Step, steps_for
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compiler.disable, without importing the compiler for a program that has not."""
+    disabled = functools.cache(lambda: torch.compiler.disable(function))
+
+    def call(*args: Any) -> Any:
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*args)
+
+    return call
 
 
 @dataclass
@@ -64,6 +76,7 @@ class Tape(TorchFunctionMode):
             return func(*args, **kwargs or {})
         return self.run(func, args, kwargs or {}, rule)
 
+    @uncompiled
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], rule: Rule | None = None) -> Any:
         effect = effect_of(func)
         with torch._C.DisableTorchFunction():
@@ -186,6 +199,7 @@ class Tape(TorchFunctionMode):
                 self.lessons.at_once.add(node.key)
                 lazy.real, lazy.kept = None, lazy.real.detach()
 
+    @uncompiled
     def data_for_dispatch(self, lazy: Lazy, is_written: bool) -> Tensor:
         with torch._C.DisableTorchFunction():
             self.settle([lazy], is_unasked=True)
@@ -214,15 +228,12 @@ class Tape(TorchFunctionMode):
         )
         with self._as_at_the_start(), _statistics_in_order(self.updates):
             self.updates, self.shared, self.updated = [], [], set()
-            particular = [s.node for s in steps if s.node.is_view or s.node.kind is Kind.SPECTRUM]
-            needs_strides = {x for node in particular for x in node.parents}
             steps.reverse()
-            del pending, updating, used, particular  # so that each value goes with its last user
+            del pending, updating, used  # so that each value goes with its last user
             while steps:
-                step = steps.pop()
-                self._run_step(step, step.node in needs_strides)
+                self._run_step(steps.pop())
 
-    def _run_step(self, step: Step, needs_strides: bool) -> None:
+    def _run_step(self, step: Step) -> None:
         node, lazy = step.node, step.node.lazy()
         self.note_step(step)
         for part in (node, *step.skipped):
@@ -230,9 +241,7 @@ class Tape(TorchFunctionMode):
         held = [part for part in step.skipped if part.requires_grad and part.is_held]
         with node.modes.restored():
             value = kernels.run(step)
-            if (
-                lazy is not None or needs_strides or node.uses > 1
-            ) and node.kind is not Kind.SPECTRUM:
+            if node.kind is not Kind.SPECTRUM:  # whose strides we do not foretell
                 value = laid_out(value, node.meta)
             if held:
                 value = Detour.apply(value, node.history, held)

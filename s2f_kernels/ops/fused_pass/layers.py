@@ -42,6 +42,7 @@ class Plan(NamedTuple):
     mean: Sequence[float]  # of the views; both empty for no normalisation
     std: Sequence[float]
     dtype: torch.dtype  # of the convs' outputs
+    planar: bool = False  # the output is contiguous. Only on the CPU, and not in a graph
 
 
 class Record(NamedTuple):

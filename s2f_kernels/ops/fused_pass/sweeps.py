@@ -13,12 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from s2f_kernels.ops.batch_norm.op import batch_norm, batch_norm_backward, frozen_batch_norm
+from s2f_kernels.ops.dispatch import kernels
 from s2f_kernels.ops.fused_pass.layers import LOADED, PARAMETERS, POOLED, Layer, Plan, Record
 from s2f_kernels.ops.gate.op import gate, gate_backward
 from s2f_kernels.ops.gate.reference import Gate
 from s2f_kernels.ops.norm_conv.op import norm_conv, norm_conv_backward, norm_conv_pooled
 from s2f_kernels.ops.norm_relu.op import norm_relu, norm_relu_backward
-from s2f_kernels.ops.operands import Activated, OutputGradient
+from s2f_kernels.ops.operands import Activated, OutputGradient, pooled_size
 from s2f_kernels.ops.spectral_energy.op import activated_energy, activated_energy_backward
 from s2f_kernels.ops.srm_conv.op import stem, stem_backward
 
@@ -32,10 +33,11 @@ def forward(plan: Plan, x: Tensor, keep: bool) -> tuple[Tensor, list[Record]]:
     sources, records = [Activated(x)] if x.ndim == 4 else [], []
     for layer in plan.layers:
         weight, bounds, written = layer.weight, (layer.low, layer.high), None
+        planar = plan.planar and layer is plan.layers[-1]
         if layer.view is not None:
             pixels = x[:, layer.view], plan.mean, plan.std
             y, moments = stem(*pixels, weight, None, plan.dtype, not layer.frozen)
-        elif layer.frozen and layer.ending == POOLED and not keep:
+        elif layer.frozen and layer.ending == POOLED and not (keep or planar):
             after = next(frozen), *bounds
             sources = [Activated(norm_conv_pooled(sources, weight, plan.dtype, after))]
             continue
@@ -46,7 +48,7 @@ def forward(plan: Plan, x: Tensor, keep: bool) -> tuple[Tensor, list[Record]]:
         lfa = _gated(layer, Activated(y, affine, *bounds))
         output = Activated(y, lfa[0] if lfa else affine, *bounds)
         if layer.ending != LOADED:
-            written = norm_relu(output, layer.ending == POOLED)
+            written = (_planar_norm_relu if planar else norm_relu)(output, layer.ending == POOLED)
             output = Activated(written)
         if keep:
             records.append(Record(y, written, affine, weight, *lfa))
@@ -55,6 +57,14 @@ def forward(plan: Plan, x: Tensor, keep: bool) -> tuple[Tensor, list[Record]]:
     if keep:
         records[-1] = records[-1]._replace(written=None)
     return sources[0].x, records
+
+
+def _planar_norm_relu(source: Activated, pool: bool) -> Tensor:
+    """The CPU's kernel writes either layout as fast, and transposing later takes far longer."""
+    x = source.x
+    out = x.new_empty((*x.shape[:2], *(pooled_size(x) if pool else x.shape[2:])))
+    kernels("s2f_kernels.ops.norm_relu", x).forward(source, pool, out)
+    return out
 
 
 def _summed_over_ranks(local: Tensor, group: str) -> Tensor:
