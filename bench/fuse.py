@@ -32,7 +32,13 @@ class FirstOutput(nn.Module):
 
 def many_small_layers():
     layers = [layer for _ in range(600) for layer in (nn.Linear(32, 32), nn.Tanh())]
-    return nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.AdaptiveAvgPool2d((2, 1)), nn.Flatten(), *layers)
+    return nn.Sequential(
+        nn.Conv2d(16, 16, 3, padding=1),
+        nn.BatchNorm2d(16),
+        nn.AdaptiveAvgPool2d((2, 1)),
+        nn.Flatten(),
+        *layers,
+    )
 
 
 def cases():
@@ -68,7 +74,9 @@ def main(names):
         plain, cells = build(), []
         sides = (s2fnet.fuse(copy.deepcopy(plain)), x), (ours[0](), ours[1]) if ours else (plain, x)
         for training in (False, True):
-            fused, baseline = race([step(FirstOutput(m), v.to(DEVICE), training, False) for m, v in sides])
+            fused, baseline = race(
+                [step(FirstOutput(m), v.to(DEVICE), training, False) for m, v in sides]
+            )
             cells.append(f"{baseline / fused:.2f}× ({fused * 1e3:.0f} ms)")
         print(f"| {name} | {'our own' if ours else 'unfused'} | {' | '.join(cells)} |", flush=True)
 

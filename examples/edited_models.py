@@ -71,7 +71,9 @@ EDITS: dict[str, Callable[[int], nn.Module]] = {
     "another norm in a stem": replacing("rich_fexture.1", lambda _: nn.GroupNorm(4, 32)),
     "another activation": replacing("fc.conv_blocks0.5", lambda _: nn.GELU()),
     "another pool": replacing("fc.pool", lambda _: nn.MaxPool2d(3, 2, 1)),
-    "another head": replacing("fc.fc", lambda old: nn.Sequential(nn.Linear(32, 32), nn.GELU(), old)),
+    "another head": replacing(
+        "fc.fc", lambda old: nn.Sequential(nn.Linear(32, 32), nn.GELU(), old)
+    ),
     "a third branch": ThirdBranch,
     "extra outputs": ExtraOutputs,
     "dropout": replacing("fc.conv_blocks1", lambda old: old.append(nn.Dropout(0.1))),

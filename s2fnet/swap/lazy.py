@@ -75,9 +75,9 @@ def stand_in(node: Node, tape: Any) -> Lazy:
     """A new lazy tensor, or for a call in place the one that it changes."""
     inputs = [x.lazy() if isinstance(x, Node) else x for x in node.inputs]
     if node.requires_grad:
-        lazy, node.history = _Replayed.apply(node, *inputs)
+        lazy, node.history = _Replayed.apply(node, node.in_place, *inputs)
     else:
-        lazy = _lazy_for(node, inputs[0])
+        lazy = inputs[0] if node.in_place else _lazy_for(node)
     if node.in_place:
         node.parents[0].lazy = nothing
     lazy.node, lazy.tape = node, tape
@@ -85,9 +85,21 @@ def stand_in(node: Node, tape: Any) -> Lazy:
     return lazy
 
 
-def _lazy_for(node: Node, first: Any) -> Lazy:
-    if node.in_place:
-        return first
+def reroot(nodes: list[Node]) -> None:
+    """Lets their history begin at the real tensors that have been computed since they were made."""
+    for node in sorted(nodes, key=lambda node: node.key):
+        if node.requires_grad and not node.is_rerooted:
+            inputs = [_in_graph(x) if isinstance(x, Node) else x for x in node.inputs]
+            node.history, node.is_rerooted = _Replayed.apply(node, False, *inputs)[1], True
+            if (lazy := node.lazy()) is not None:
+                follow(lazy, node.history)
+
+
+def _in_graph(node: Node) -> Tensor | None:
+    return next((x for x in (node.value, node.lazy(), node.history) if x is not None), None)
+
+
+def _lazy_for(node: Node) -> Lazy:
     lazy = Tensor._make_wrapper_subclass(
         Lazy, node.shape, node.stride(), dtype=node.dtype, device=node.device
     )
@@ -97,25 +109,25 @@ def _lazy_for(node: Node, first: Any) -> Lazy:
 
 class _Replayed(Function):
     @staticmethod
-    def forward(ctx: Any, node: Node, *inputs: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, node: Node, in_place: bool, *inputs: Any) -> tuple[Tensor, Tensor]:
         ctx.node = node
         ctx.set_materialize_grads(False)
-        if node.in_place:
+        if in_place:
             ctx.mark_dirty(inputs[0])
         # The second output outlives the lazy tensor, which must die when the model drops it.
         history = torch.empty_strided(
             node.shape, [0] * node.ndim, dtype=node.dtype, device=node.device
         )
-        return _lazy_for(node, inputs[0]), history
+        return inputs[0] if in_place else _lazy_for(node), history
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         arrived = [grad for grad in grads if grad is not None]
-        node, needs = ctx.node, ctx.needs_input_grad[1:]
+        node, needs = ctx.node, ctx.needs_input_grad[2:]
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.node = None
         if not arrived:
-            return (None,) * (1 + len(needs))
+            return (None,) * (2 + len(needs))
         if node is None:
             raise RuntimeError("Trying to backward through the graph a second time")
         if torch.is_grad_enabled():
@@ -126,7 +138,7 @@ class _Replayed(Function):
         with node.modes.restored():
             output = node.call(*inputs)
         gradients = iter(torch.autograd.grad(output, leaves, sum(arrived[1:], arrived[0])))
-        return None, *(next(gradients) if needed else None for needed in needs)
+        return None, None, *(next(gradients) if needed else None for needed in needs)
 
 
 def follow(lazy: Lazy, real: Tensor) -> None:

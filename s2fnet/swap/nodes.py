@@ -83,6 +83,7 @@ class Node:
     revived: Flag = field(default_factory=Flag)  # and then it was needed
     lazy: Callable[[], Any] = nothing  # a weak reference to the tensor that stands for it
     history: Tensor | None = None  # leads a gradient into the lazy tensor's history
+    is_rerooted: bool = False
     value: Tensor | None = None  # in autograd's graph, until the model returns
     data: Tensor | None = None  # outside that graph
     data_version: int = 0

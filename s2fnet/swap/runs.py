@@ -74,17 +74,21 @@ def steps_for(roots: list[Node]) -> list[Step]:
 
 
 def _unsafe_to_skip(step: Step, steps: dict[Node, Step]) -> Iterator[Node]:
-    """Of the skipped tensors that the model holds, those that could not be made up later."""
-    aliases = [step.node]
-    while aliases[-1].is_view:
-        aliases.append(aliases[-1].parents[0])
-    for node in step.skipped:
-        if node.is_held and (node in aliases or (node.requires_grad and node.is_view)):
+    """Of the tensors that the model holds, those that must not be made up later on their own."""
+    held = [node for node in step.skipped if node.is_held]
+    bases = Counter(map(_base_of, (step.node, *held)))
+    for node in held:
+        shares_memory = bases[_base_of(node)] > 1
+        if shares_memory and (node.requires_grad or _base_of(node) is _base_of(step.node)):
             yield node
-        elif node.is_held and any(
-            n in steps and n.is_held and n.requires_grad for n in ancestry(node)
-        ):
-            yield node  # a gradient's detour would go past that real tensor
+        elif node.requires_grad and (node in steps or _base_of(node) in steps):
+            yield node  # its gradient would miss this step's share
+
+
+def _base_of(node: Node) -> Node:
+    while node.is_view and node.parents:
+        node = node.parents[0]
+    return node
 
 
 def _step_for(node: Node) -> Step:

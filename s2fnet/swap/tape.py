@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from s2f_kernels.fused import serves
 from s2fnet.swap import kernels
 from s2fnet.swap.effects import Effect, effect_of, memory_of, written_by
-from s2fnet.swap.lazy import Detour, Lazy, follow, replaced, stand_in, tensors_in
+from s2fnet.swap.lazy import Detour, Lazy, follow, replaced, reroot, stand_in, tensors_in
 from s2fnet.swap.nodes import Kind, NearMiss, Node, ancestry, laid_out, version_of
 from s2fnet.swap.rules import OPENERS, RULES, Rule
 from s2fnet.swap.runs import Step, steps_for
@@ -41,7 +41,7 @@ class Lessons:
 
 
 class Tape(TorchFunctionMode):
-    """Without lessons, it skips nothing that the model holds, and so acts alike on every call."""
+    """Without lessons, it skips no layer's output that the model holds, on any call."""
 
     def __init__(self, lessons: Lessons | None) -> None:
         super().__init__()
@@ -217,7 +217,7 @@ class Tape(TorchFunctionMode):
             if (
                 self.is_careful
                 and node.is_held
-                and (node.requires_grad or node.kind is not Kind.RESIDUALS)
+                and node.kind not in (Kind.RESIDUALS, Kind.SPECTRUM)
             ):
                 node.wanted = True
         for node in wanted:
@@ -244,6 +244,8 @@ class Tape(TorchFunctionMode):
             if node.kind is not Kind.SPECTRUM:  # whose strides we do not foretell
                 value = laid_out(value, node.meta)
             if held:
+                if any(isinstance(x, Node) for x in step.needs):
+                    reroot([*step.skipped, node])
                 value = Detour.apply(value, node.history, held)
             if lazy is not None:
                 lazy.real = value

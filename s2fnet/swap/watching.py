@@ -37,15 +37,17 @@ class Experience:
     def __reduce__(self) -> tuple[Any, ...]:
         return Experience, ()
 
-    def rest(self, kind: Any) -> None:
+    def rest(self, setting: Any, shapes: Any) -> None:
         if len(self.rests) >= _MOST_KINDS:
             self.rests = {}
-        self.rests[kind] = _CALLS_AT_REST
+        self.rests[setting, shapes] = _CALLS_AT_REST
 
-    def is_resting(self, kind: Any) -> bool:
-        if (left := self.rests.get(kind, 0)) > 0:
-            self.rests[kind] = left - 1
-        return left > 0
+    def is_resting(self, setting: Any, shapes: Any) -> bool:
+        for kind in ((setting, shapes), (setting, None)):
+            if (left := self.rests.get(kind, 0)) > 0:
+                self.rests[kind] = left - 1
+                return True
+        return False
 
     def warn_once(self, model: nn.Module) -> None:
         if self.may_warn:
@@ -87,7 +89,7 @@ def can_watch(tensors: list[Tensor]) -> bool:
         or _symbolic_trace.is_fx_symbolic_tracing()
     ):
         return False
-    return all(serves(x.device) and x.numel() for x in tensors[:1])
+    return all(serves(x.device) for x in tensors[:1])
 
 
 def watched(
@@ -96,26 +98,29 @@ def watched(
     tensors = tensors_in(inputs)
     if not can_watch(tensors):
         return forward()
-    special = special_modules(model)
-    # Each call must act like the last under a checkpoint, when it must repeat bit for bit, and
-    # when other processes count on its collectives.
+    # Each call must act like the last under a checkpoint, and when it must repeat bit for bit.
     repeats = saved_tensor_hooks() is not None or torch.are_deterministic_algorithms_enabled()
-    repeats = repeats or any(map(shared_group, special))
-    setting = model.training, torch.is_grad_enabled(), repeats, len(special)
-    kind = setting, *((x.dtype, x.is_nested or x.shape) for x in tensors)
-    if experience.is_resting(kind) or experience.is_resting(setting):
+    setting = model.training, torch.is_grad_enabled(), repeats
+    shapes = tuple((x.dtype, x.is_nested or x.shape) for x in tensors)
+    if experience.is_resting((setting, 0), shapes):
         return forward()
-    tape = _Accounting(None if repeats else experience.lessons)
+    special = special_modules(model)
+    if experience.is_resting((setting, len(special)), shapes):  # until a hook is removed
+        return forward()
+    talks = any(map(shared_group, special))  # other processes count on its collectives
+    tape = _Accounting(None if repeats or talks else experience.lessons)
     result = under(tape, model, special, forward)
-    if tape.has_matched and (repeats or tape.saving > tape.calls * _COST_OF_A_CALL):
+    if talks or (tape.has_matched and (repeats or tape.saving > tape.calls * _COST_OF_A_CALL)):
         experience.vain_calls = 0
     else:
         experience.vain_calls += 1
         any_shape = experience.vain_calls > _MOST_VAIN_CALLS and not repeats
-        experience.rest(setting if any_shape else kind)
+        experience.rest((setting, len(special)), None if any_shape else shapes)
     if tape.has_matched:
         experience.may_warn = False
-    elif experience.may_warn and all(serves(x.device, x.dtype) for x in model.parameters()):
+    elif experience.may_warn and all(x.numel() for x in tensors):
+        # A device or dtype without kernels is no reason to warn.
+        experience.may_warn = all(serves(x.device, x.dtype) for x in model.parameters())
         experience.warn_once(model)
     return result
 

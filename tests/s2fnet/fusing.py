@@ -55,10 +55,16 @@ def outcome(model, x, seed):
 def assert_same_calls(plain, fused, x, calls=2, seed=0):
     """More than one call, since later ones may be cut into other runs."""
     for call in range(calls):
-        (expected, wanted, drawn), (got, found, draw) = (outcome(m, x, seed + call) for m in (plain, fused))
+        (expected, wanted, drawn), (got, found, draw) = (
+            outcome(m, x, seed + call) for m in (plain, fused)
+        )
         assert draw == drawn
         for ours, theirs in zip(got, expected, strict=True):
-            assert (ours.shape, ours.dtype, ours.requires_grad) == (theirs.shape, theirs.dtype, theirs.requires_grad)
+            assert (ours.shape, ours.dtype, ours.requires_grad) == (
+                theirs.shape,
+                theirs.dtype,
+                theirs.requires_grad,
+            )
             assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 1e-5
         assert found.keys() == wanted.keys()
         for name, gradient in wanted.items():

@@ -18,7 +18,6 @@ from torch import nn
 
 from examples.public_models import PatchCraft, Release, block
 from s2f_kernels.cases import relative_error
-from s2f_kernels.ops.steps import observed
 from s2fnet import FuseError, S2FNet, fuse
 from s2fnet.swap.nodes import Node
 from tests.agreement import (
@@ -291,7 +290,12 @@ def test_an_option_of_the_model_s_forward_still_works():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_it_can_be_scripted_traced_and_exported():
     model, x = fuse(block(32, 2).eval()), torch.randn(2, 32, 12, 12)
-    graphs = torch.jit.script(model), torch.fx.symbolic_trace(model), torch.jit.trace(model, x), torch.export.export(model, (x,)).module()
+    graphs = (
+        torch.jit.script(model),
+        torch.fx.symbolic_trace(model),
+        torch.jit.trace(model, x),
+        torch.export.export(model, (x,)).module(),
+    )
     for graph in graphs:
         torch.testing.assert_close(graph(x), model(x))
 
@@ -301,7 +305,9 @@ def test_threads_share_a_model(pair):
     next(fused.children()).register_forward_hook(lambda *_: None)
     batches = [plain.prepare(random_views()) for _ in range(8)]
     with ThreadPoolExecutor(4) as pool:
-        torch.testing.assert_close(list(pool.map(fused, batches)), [*map(plain, batches)], rtol=0, atol=1e-4)
+        torch.testing.assert_close(
+            list(pool.map(fused, batches)), [*map(plain, batches)], rtol=0, atol=1e-4
+        )
 
 
 def test_a_step_leaves_nothing_for_the_garbage_collector(pair):
@@ -321,7 +327,7 @@ def test_autocast(pair):
     with torch.autocast("cpu"):
         logits, steps = fused(views), steps_of(fused, views)
     assert logits.dtype == torch.bfloat16
-    assert steps.count("norm_relu") == 4
+    assert (steps.count("norm_relu"), steps.count("gate")) == (3, 2 * isinstance(plain, Release))
     torch.testing.assert_close(logits.float(), plain(views), rtol=0, atol=1e-2)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import pickle
 import warnings
 from types import MethodType
+from unittest import mock
 
 import pytest
 import torch
@@ -131,7 +132,9 @@ def partly_without_gradients(stage, x):
 def inner_gradient(stage, x):
     y = stage[:3](x)
     z = stage[3:](y).tanh()
-    return z + torch.autograd.grad(z.sum(), y, retain_graph=True)[0].mean() if y.requires_grad else z
+    return (
+        z + torch.autograd.grad(z.sum(), y, retain_graph=True)[0].mean() if y.requires_grad else z
+    )
 
 
 def late_tensor_hook(stage, x):
@@ -158,7 +161,9 @@ DETOURS = {
     "global": lambda stage, x: stage(x) * 0.5 if SWITCH["on"] else stage(x),
     "data": lambda stage, x: y if (y := stage(x)).mean() > 0.4 else -y,
     "steps": lambda stage, x: stage(x) if stage[1].num_batches_tracked % 2 else stage[:3](x),
-    "statistics read": lambda stage, x: (stage(x), stage[1].running_mean.clone()[:, None, None])[1] + x,
+    "statistics read": lambda stage, x: (
+        (stage(x), stage[1].running_mean.clone()[:, None, None])[1] + x
+    ),
     "dropout": lambda stage, x: F.dropout(stage(x), 0.2),
     "noise": lambda stage, x: (y := stage(x)) + 0.1 * torch.randn_like(y),
     "view": lambda stage, x: stage(x).view(len(x), -1).roll(1, 1).view_as(x),
@@ -172,8 +177,16 @@ DETOURS = {
     **{
         edit.__name__: edit
         for edit in (
-            late_skip, changed_through_a_view, input_changed_meanwhile, weight_changed_meanwhile, discarded,
-            interleaved, partly_without_gradients, inner_gradient, late_tensor_hook, before_the_relu,
+            late_skip,
+            changed_through_a_view,
+            input_changed_meanwhile,
+            weight_changed_meanwhile,
+            discarded,
+            interleaved,
+            partly_without_gradients,
+            inner_gradient,
+            late_tensor_hook,
+            before_the_relu,
         )
     },
 }
@@ -187,7 +200,9 @@ def patch(stage, detour):
 @pytest.mark.parametrize("mode", ["train", "eval", "no_grad"])
 @pytest.mark.parametrize("detour", DETOURS)
 def test_each_detour(detour, mode):
-    plain, fused = with_twin(nn.Sequential(block(16, 1), block(32, 2), block(32, 1)).train(mode != "eval"))
+    plain, fused = with_twin(
+        nn.Sequential(block(16, 1), block(32, 2), block(32, 1)).train(mode != "eval")
+    )
     for model in (plain, fused):
         patch(model[1], detour)
     with torch.set_grad_enabled(mode != "no_grad"):
@@ -208,7 +223,10 @@ LAYERS = [
     (3, lambda: nn.Conv2d(32, 32, 3, padding="same", bias=False)),
     (3, lambda: parametrizations.weight_norm(nn.Conv2d(32, 32, 3, padding=1))),
 ]
-EDIT = st.tuples(st.integers(0, 2), st.sampled_from([*DETOURS, *range(len(LAYERS)), "swap", "hook", "freeze", "eval", "prune"]))
+EDIT = st.tuples(
+    st.integers(0, 2),
+    st.sampled_from([*DETOURS, *range(len(LAYERS)), "swap", "hook", "freeze", "eval", "prune"]),
+)
 
 
 def apply(model, place, edit):
@@ -228,17 +246,28 @@ def apply(model, place, edit):
     elif edit == "eval":
         stage[1].eval()
     elif edit == "prune":
-        prune.random_unstructured(stage[0], "bias", 0.5) if type(stage[0]) is nn.Conv2d and stage[0].bias is not None else None
+        prune.random_unstructured(stage[0], "bias", 0.5) if type(stage[0]) is nn.Conv2d and stage[
+            0
+        ].bias is not None else None
     else:
         stage[LAYERS[edit][0]] = LAYERS[edit][1]()
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @settings(max_examples=40)
-@given(st.booleans(), st.lists(EDIT, max_size=2), st.lists(EDIT, max_size=2), st.booleans(), st.booleans(), st.integers(24, 40))
+@given(
+    st.booleans(),
+    st.lists(EDIT, max_size=2),
+    st.lists(EDIT, max_size=2),
+    st.booleans(),
+    st.booleans(),
+    st.integers(24, 40),
+)
 def test_random_edits_before_and_after_fusing(is_release, before, after, training, with_grad, size):
     # These count on a BatchNorm, which another edit may replace.
-    before, after = ([e for e in edits if e[1] not in ("steps", "statistics read")] for edits in (before, after))
+    before, after = (
+        [e for e in edits if e[1] not in ("steps", "statistics read")] for edits in (before, after)
+    )
     models = []
     for _ in range(2):
         torch.manual_seed(size)
@@ -294,33 +323,107 @@ def in_a_loop(x, mask, weights):
 
 
 def as_in_the_paper(x, mask, weights):
-    energy = (grouped(shifted(x).abs()) * mask.sigmoid()[:, None]).sum((2, 3, 4)) / (4 * x.shape[-1] ** 2)
+    energy = (grouped(shifted(x).abs()) * mask.sigmoid()[:, None]).sum((2, 3, 4)) / (
+        4 * x.shape[-1] ** 2
+    )
     gain = F.relu(energy * (weights[:, 0] * 100 + 1))
     return (grouped(x) * gain[:, :, None, None, None]).view_as(x)
 
 
 WHOLE, ENERGY, NEITHER = "LFA", "spectral energy", None
 LFAS = {
-    "grouped first": (WHOLE, lambda x, m, w: times(x, (shifted(grouped(x)).abs() * m.sigmoid().unsqueeze(1)).sum((3, 4)), w)),
-    "mask first": (WHOLE, lambda x, m, w: times(x, torch.abs(m[None, :, None] * grouped(shifted(x))).sum(-1).sum(-1), w)),
-    "shift last": (WHOLE, lambda x, m, w: times(x, (grouped(torch.fft.fftshift(torch.fft.fft2(x).abs(), (2, 3))) * m[:, None]).flatten(-2).mean(-1), w * 9)),
-    "no shift": (WHOLE, lambda x, m, w: times(x, (torch.fft.fftn(x, dim=(2, 3), norm="forward").abs() * m.repeat_interleave(4, 0)).sum([2, 3]) * 16, w.flatten())),
-    "no mask": (WHOLE, lambda x, m, w: (shifted(x).abs().sum((2, 3), keepdim=True) * w.view(32, 1, 1)).sigmoid() * x),
-    "einsum": (WHOLE, lambda x, m, w: times(x, torch.einsum("bgchw,ghw->bgc", grouped(shifted(x).abs()), m.sigmoid()), w)),
-    "masks in turn": (WHOLE, lambda x, m, w: times(x, (shifted(x).abs().view(-1, 4, 8, *x.shape[2:]) * m).sum((3, 4)), w.T)),
+    "grouped first": (
+        WHOLE,
+        lambda x, m, w: times(
+            x, (shifted(grouped(x)).abs() * m.sigmoid().unsqueeze(1)).sum((3, 4)), w
+        ),
+    ),
+    "mask first": (
+        WHOLE,
+        lambda x, m, w: times(
+            x, torch.abs(m[None, :, None] * grouped(shifted(x))).sum(-1).sum(-1), w
+        ),
+    ),
+    "shift last": (
+        WHOLE,
+        lambda x, m, w: times(
+            x,
+            (grouped(torch.fft.fftshift(torch.fft.fft2(x).abs(), (2, 3))) * m[:, None])
+            .flatten(-2)
+            .mean(-1),
+            w * 9,
+        ),
+    ),
+    "no shift": (
+        WHOLE,
+        lambda x, m, w: times(
+            x,
+            (torch.fft.fftn(x, dim=(2, 3), norm="forward").abs() * m.repeat_interleave(4, 0)).sum(
+                [2, 3]
+            )
+            * 16,
+            w.flatten(),
+        ),
+    ),
+    "no mask": (
+        WHOLE,
+        lambda x, m, w: (
+            (shifted(x).abs().sum((2, 3), keepdim=True) * w.view(32, 1, 1)).sigmoid() * x
+        ),
+    ),
+    "einsum": (
+        WHOLE,
+        lambda x, m, w: times(
+            x, torch.einsum("bgchw,ghw->bgc", grouped(shifted(x).abs()), m.sigmoid()), w
+        ),
+    ),
+    "masks in turn": (
+        WHOLE,
+        lambda x, m, w: times(
+            x, (shifted(x).abs().view(-1, 4, 8, *x.shape[2:]) * m).sum((3, 4)), w.T
+        ),
+    ),
     "paper": (WHOLE, as_in_the_paper),
     "loop": (ENERGY, in_a_loop),
-    "tanh": (ENERGY, lambda x, m, w: x * ((grouped(shifted(x).abs()) * m[:, None]).sum((3, 4)) * w).tanh().view(-1, 32, 1, 1)),
-    "other channels": (ENERGY, lambda x, m, w: times(x, (grouped(shifted(x).abs()) * m[:, None]).sum((3, 4)).transpose(1, 2).reshape(-1, 8, 4), w)),
-    "residual": (ENERGY, lambda x, m, w: x + times(x, (grouped(shifted(x).abs()) * m[:, None]).sum((3, 4)), w)),
-    "squared": (NEITHER, lambda x, m, w: times(x, (grouped(shifted(x).abs() ** 2) * m[:, None]).sum((3, 4)), w)),
-    "transposed": (NEITHER, lambda x, m, w: times(x, (grouped(shifted(x).abs()).transpose(3, 4) * m[:, None]).sum((3, 4)), w)),
-    "shift of all axes": (NEITHER, lambda x, m, w: times(x, grouped(torch.fft.fftshift(shifted(x)).abs()).sum((3, 4)), w)),
+    "tanh": (
+        ENERGY,
+        lambda x, m, w: (
+            x * ((grouped(shifted(x).abs()) * m[:, None]).sum((3, 4)) * w).tanh().view(-1, 32, 1, 1)
+        ),
+    ),
+    "other channels": (
+        ENERGY,
+        lambda x, m, w: times(
+            x,
+            (grouped(shifted(x).abs()) * m[:, None]).sum((3, 4)).transpose(1, 2).reshape(-1, 8, 4),
+            w,
+        ),
+    ),
+    "residual": (
+        ENERGY,
+        lambda x, m, w: x + times(x, (grouped(shifted(x).abs()) * m[:, None]).sum((3, 4)), w),
+    ),
+    "squared": (
+        NEITHER,
+        lambda x, m, w: times(x, (grouped(shifted(x).abs() ** 2) * m[:, None]).sum((3, 4)), w),
+    ),
+    "transposed": (
+        NEITHER,
+        lambda x, m, w: times(
+            x, (grouped(shifted(x).abs()).transpose(3, 4) * m[:, None]).sum((3, 4)), w
+        ),
+    ),
+    "shift of all axes": (
+        NEITHER,
+        lambda x, m, w: times(x, grouped(torch.fft.fftshift(shifted(x)).abs()).sum((3, 4)), w),
+    ),
     "filter": (NEITHER, lambda x, m, w: torch.fft.ifft2(torch.fft.fft2(x) * m[0].sigmoid()).real),
 }
 
 
-@pytest.mark.parametrize(("name", "size"), [*((name, 17) for name in LFAS), ("mask first", 64), ("tanh", 64)])
+@pytest.mark.parametrize(
+    ("name", "size"), [*((name, 17) for name in LFAS), ("mask first", 64), ("tanh", 64)]
+)
 def test_lfa_as_people_write_it(name, size):
     expected, attend = LFAS[name]
     plain, fused = with_twin(release(size))
@@ -339,7 +442,9 @@ class Front(nn.Module):
         self.tail = block(inputs, 1)[:tail]
 
     def forward(self, x):
-        return self.tail(self.filtered(x, lambda y, w=self.bank, **k: F.conv2d(y, w, padding=2, **k), self.bank))
+        return self.tail(
+            self.filtered(x, lambda y, w=self.bank, **k: F.conv2d(y, w, padding=2, **k), self.bank)
+        )
 
 
 def planes(x):
@@ -350,8 +455,16 @@ FRONTS = {
     "planes": (90, lambda x, srm, _: srm(planes(x)).view(len(x), 90, *x.shape[2:])),
     "groups": (90, lambda x, srm, bank: srm(x, bank.repeat(3, 1, 1, 1), groups=3)),
     "loop": (90, lambda x, srm, _: torch.cat([srm(x[:, c : c + 1]) for c in range(3)], dim=1)),
-    "by filter": (90, lambda x, srm, _: srm(planes(x)).unflatten(0, (-1, 3)).permute(0, 2, 1, 3, 4).flatten(1, 2)),
-    "by colour": (90, lambda x, srm, _: srm(planes(x.transpose(0, 1))).unflatten(0, (3, -1)).transpose(0, 1).flatten(1, 2)),
+    "by filter": (
+        90,
+        lambda x, srm, _: srm(planes(x)).unflatten(0, (-1, 3)).permute(0, 2, 1, 3, 4).flatten(1, 2),
+    ),
+    "by colour": (
+        90,
+        lambda x, srm, _: (
+            srm(planes(x.transpose(0, 1))).unflatten(0, (3, -1)).transpose(0, 1).flatten(1, 2)
+        ),
+    ),
     "summed": (30, lambda x, srm, bank: srm(x, bank.repeat(1, 3, 1, 1))),
     "grey": (30, lambda x, srm, _: srm(x.mean(1, keepdim=True))),
 }
@@ -370,12 +483,24 @@ def test_srm_however_it_is_arranged(name, tail):
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        (lambda m: m.hpf.hpf.weight.data[3, 0, 0].add_(0.01), "hpf.hpf: a 5×5 conv with 30 filters does not hold"),
+        (
+            lambda m: m.hpf.hpf.weight.data[3, 0, 0].add_(0.01),
+            "hpf.hpf: a 5×5 conv with 30 filters does not hold",
+        ),
         (lambda m: m.requires_grad_(True), "hpf.hpf: the SRM bank is trainable"),
         (lambda m: setattr(m.fc.pool, "count_include_pad", False), "fc.pool: the pool is not"),
-        (lambda m: setattr(m.fc.conv_blocks1[0], "stride", 2), "fc.conv_blocks1.0: a 3×3 conv needs stride 1"),
-        (lambda m: m.rich_fexture.__setitem__(2, nn.Hardtanh()), "freAttent: LFA's gain is fused only after"),
-        (lambda m: m.fc.conv_blocks0[3].register_forward_hook(lambda *_: None), "fc.conv_blocks0.3: "),
+        (
+            lambda m: setattr(m.fc.conv_blocks1[0], "stride", 2),
+            "fc.conv_blocks1.0: a 3×3 conv needs stride 1",
+        ),
+        (
+            lambda m: m.rich_fexture.__setitem__(2, nn.Hardtanh()),
+            "freAttent: LFA's gain is fused only after",
+        ),
+        (
+            lambda m: m.fc.conv_blocks0[3].register_forward_hook(lambda *_: None),
+            "fc.conv_blocks0.3: ",
+        ),
     ],
 )
 def test_the_report_names_a_near_miss_and_changes_nothing(edit, reason):
@@ -392,11 +517,15 @@ def test_the_report_names_a_near_miss_and_changes_nothing(edit, reason):
 
 @pytest.mark.filterwarnings("ignore:Full backward hook")
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
-@pytest.mark.parametrize("path", ["hpf", "rich_fexture", "freAttent", "fc.pool", "fc.conv_blocks0.3"])
+@pytest.mark.parametrize(
+    "path", ["hpf", "rich_fexture", "freAttent", "fc.pool", "fc.conv_blocks0.3"]
+)
 def test_a_hook_sees_real_tensors_and_costs_only_what_it_interrupts(path, kind):
     models, seen, x = with_twin(release().eval()), ([], []), views(2, 32)
     handles = [
-        getattr(model.get_submodule(path), f"register_{kind}_hook")(lambda _, *values, into=into: into.append(values))
+        getattr(model.get_submodule(path), f"register_{kind}_hook")(
+            lambda _, *values, into=into: into.append(values)
+        )
         for model, into in zip(models, seen, strict=True)
     ]
     assert_same_calls(*models, x, calls=1)
@@ -406,7 +535,7 @@ def test_a_hook_sees_real_tensors_and_costs_only_what_it_interrupts(path, kind):
         assert (ours - theirs).norm() <= 2e-2 * theirs.norm()
     assert count(fusion_report(models[1], x), "BatchNorm") >= 6
     handles[1].remove()
-    assert steps_of(models[1], x).count("norm_relu") == 4
+    assert steps_of(models[1], x) == steps_of(fuse(release().eval()), x)
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in models[1].modules())
 
 
@@ -435,6 +564,39 @@ def test_tensors_that_outlive_the_call_are_in_the_graph():
         for ours, theirs in zip(*found, strict=True):
             assert (ours - theirs).norm() <= 1e-3 * theirs.norm()
     assert type(result.rich) is torch.Tensor
+
+
+def test_a_spectrum_that_is_held_while_its_gain_runs_in_pytorch():
+    class Held(Attention):
+        def attend(self, x, mask, weights):
+            magnitude = self.magnitude(x).unflatten(1, (8, 4))
+            gain = ((magnitude * mask[:, None]).sum((3, 4)) * weights).tanh()
+            self.kept = [x, magnitude] if SWITCH["on"] else None
+            return x * gain.view(-1, 32, 1, 1)
+
+    models, x, found = with_twin(release(SIZE).eval()), views(), []
+    for model in models:
+        model.freAttent.__class__ = Held
+    with mock.patch.dict(SWITCH, on=False):
+        assert count(fusion_report(models[1], x), "spectral energy") == 2
+        assert_same_calls(*models, x, calls=1)
+    with mock.patch.dict(SWITCH, on=True):
+        for model in models:
+            found.append(torch.autograd.grad(model(x).sum(), model.freAttent.kept))
+    for theirs, ours in zip(*found, strict=True):
+        assert (ours - theirs).norm() <= 1e-3 * theirs.norm()
+
+
+def test_a_model_that_gains_nothing_is_seldom_watched():
+    class Counting(nn.Conv2d):
+        def forward(self, x):
+            watched.append(torch.overrides.has_torch_function((x,)))
+            return super().forward(x)
+
+    watched, model = [], fuse(Counting(2, 2, 1))
+    with pytest.warns(UserWarning, match="found nothing"):
+        [model(torch.zeros(1, 2, 4, 4)) for _ in range(300)]
+    assert sum(watched) == 2
 
 
 def test_a_second_derivative_is_an_error_that_names_the_way_out():
@@ -475,7 +637,9 @@ def test_a_transformer_keeps_its_fast_path_which_zeroes_the_padding():
         def __init__(self):
             super().__init__()
             self.stem = block(32, 1)
-            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 8, batch_first=True), 1)
+            self.encoder = nn.TransformerEncoder(
+                nn.TransformerEncoderLayer(32, 2, 8, batch_first=True), 1
+            )
 
         def forward(self, x):
             padding = torch.arange(144).expand(2, -1) > 100

@@ -18,10 +18,12 @@ from s2f_kernels.ops.fused_pass.layers import LOADED, PARAMETERS, POOLED, Layer,
 from s2f_kernels.ops.gate.op import gate, gate_backward
 from s2f_kernels.ops.gate.reference import Gate
 from s2f_kernels.ops.norm_conv.op import norm_conv, norm_conv_backward, norm_conv_pooled
+from s2f_kernels.ops.norm_relu import reference as norm_relu_reference
 from s2f_kernels.ops.norm_relu.op import norm_relu, norm_relu_backward
 from s2f_kernels.ops.operands import Activated, OutputGradient, pooled_size
 from s2f_kernels.ops.spectral_energy.op import activated_energy, activated_energy_backward
 from s2f_kernels.ops.srm_conv.op import stem, stem_backward
+from s2f_kernels.ops.steps import step
 
 Gradients = list[Tensor | None]
 
@@ -59,6 +61,7 @@ def forward(plan: Plan, x: Tensor, keep: bool) -> tuple[Tensor, list[Record]]:
     return sources[0].x, records
 
 
+@step(norm_relu_reference.norm_relu)
 def _planar_norm_relu(source: Activated, pool: bool) -> Tensor:
     """The CPU's kernel writes either layout as fast, and transposing later takes far longer."""
     x = source.x
