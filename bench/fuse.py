@@ -1,4 +1,4 @@
-"""`s2fnet.fuse` on public, edited and unrelated models: python -m bench.fuse [part of a name ...]"""
+"""`s2fnet.fuse` on public, edited and other models: python -m bench.fuse [part of a name ...]"""
 
 import copy
 import statistics
@@ -15,7 +15,7 @@ from examples.edited_models import EDITS
 from examples.public_models import PatchCraft, Release
 
 BATCH, SIZE = 4, 256
-_SECONDS, _FEWEST_ROUNDS = 1.0, 3
+_SECONDS, _FEWEST_ROUNDS = 1.5, 3
 
 
 class FirstOutput(nn.Module):

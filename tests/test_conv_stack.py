@@ -1,4 +1,4 @@
-"""ConvStack against the Sequential of the same layers, and the shapes of plan that `fuse` builds."""
+"""ConvStack against the Sequential of the same layers, and the other plans that `fuse` builds."""
 
 import copy
 

@@ -45,6 +45,7 @@ _OPERATORS = (
     "lshift",
     "rshift",
 )
+_WRITING_HOMES = "torch.nn.init", "torch.distributed"
 _WRITING = {"__setitem__", "__set__", *(f"__i{name}__" for name in _OPERATORS)}
 
 
@@ -57,18 +58,15 @@ def effect_of(func: Any) -> Effect:
         return Effect.DESCRIBES
     if name in _EXPOSING:
         return Effect.EXPOSES
-    if isinstance(func, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+    home = str(getattr(func, "__module__", None) or "torch")
+    is_foreign = not home.startswith("torch") or home.startswith(_WRITING_HOMES)
+    if is_foreign or isinstance(func, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return Effect.WRITES_ANY
     if name in _WRITING or (name.endswith("_") and not name.endswith("__")):
-        return (
-            Effect.WRITES_ANY
-            if "nn.init" in str(getattr(func, "__module__", ""))
-            else Effect.WRITES_FIRST
-        )
+        return Effect.WRITES_FIRST
     if any(part in name for part in ("batch_norm", "instance_norm", "embedding", "fake_quant")):
         return Effect.WRITES_OTHERS
-    foreign = not str(getattr(func, "__module__", None) or "torch").startswith("torch")
-    return Effect.WRITES_ANY if foreign else Effect.READS
+    return Effect.READS
 
 
 def written_by(effect: Effect, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

@@ -43,13 +43,13 @@ def fuse(model: Model) -> Model:
             module.__class__ = _WITH_KERNELS.get(type(module), type(module))
     entries = _entries(model) + [module for module in model.modules() if layout_of(module)]
     for module in entries:
+        _experience_of(module)  # now, so that DataParallel's replicas share it
         if not isinstance(module, _Fused):
             module.__class__ = _fused_class(type(module))
-            vars(module)["_s2f_experience"] = Experience()
             if "forward" in vars(module):
                 module.forward = module.forward
     if not detectors and not (entries and _has_images(model)):
-        experiences = [module._s2f_experience for module in entries] or [Experience()]
+        experiences = [_experience_of(module) for module in entries] or [Experience()]
         experiences[0].warn_once(model)
         for experience in experiences:
             experience.may_warn = False
@@ -91,12 +91,16 @@ def with_pixels(model: nn.Module, forward: Callable[..., Any], args: Any, kwargs
         return forward(*args, **kwargs)
 
 
+def _experience_of(model: nn.Module) -> Experience:
+    return vars(model).get("_s2f_experience") or vars(model).setdefault(
+        "_s2f_experience", Experience()
+    )
+
+
 def _call(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return with_pixels(model, forward, args, kwargs)
-    experience = vars(model).get("_s2f_experience") or vars(model).setdefault(
-        "_s2f_experience", Experience()
-    )
+    experience = _experience_of(model)
     return watched(
         model, experience, lambda: with_pixels(model, forward, args, kwargs), (args, kwargs)
     )
@@ -117,13 +121,18 @@ class _Fused(nn.Module):
             return _new_fused, (self._s2f_own_class,), *rest
         return make, arguments, *rest
 
+    def __getstate__(self) -> Any:
+        state = super().__getstate__()
+        if isinstance(state, dict):
+            return {name: value for name, value in state.items() if name != "_s2f_experience"}
+        return state
+
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
         vars(self).pop("_s2f_glue", None)  # from the first release
 
     def __prepare_scriptable__(self) -> nn.Module:
         plain = copy.copy(self)
-        vars(plain).pop("_s2f_experience", None)
         plain.__class__ = self._s2f_own_class  # type: ignore[assignment]
         return plain
 

@@ -18,7 +18,7 @@ from s2fnet.swap.nodes import Node, nothing
 class Lazy(Tensor):
     node: Node
     tape: Any
-    real: Tensor | None = None
+    actual: Tensor | None = None  # the real tensor, once there is one
     kept: Tensor | None = None  # its values, if it stays
 
     @property

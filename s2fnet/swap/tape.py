@@ -81,7 +81,9 @@ class Tape(TorchFunctionMode):
         effect = effect_of(func)
         with torch._C.DisableTorchFunction():
             if effect is Effect.DESCRIBES and args and type(args[0]) is Lazy:
-                return func(args[0] if args[0].real is None else args[0].real, *args[1:], **kwargs)
+                return func(
+                    args[0] if args[0].actual is None else args[0].actual, *args[1:], **kwargs
+                )
             tensors = tensors_in((args, kwargs))
             lazies = [x for x in tensors if type(x) is Lazy]
             may_match = rule is not None and (lazies or (tensors and rule in OPENERS))
@@ -104,7 +106,7 @@ class Tape(TorchFunctionMode):
         result = func(*args, **kwargs)
         if written and torch.is_grad_enabled():
             self._after_writing(lazies)
-        elif written and lazies and result is lazies[0].real:
+        elif written and lazies and result is lazies[0].actual:
             return lazies[0]  # a Function that marks it dirty must return that very tensor
         return result
 
@@ -162,7 +164,7 @@ class Tape(TorchFunctionMode):
         return (
             type(x) is Lazy
             and x.tape is self
-            and x.real is None
+            and x.actual is None
             and not (x.stays or x.node.skipped)
         )
 
@@ -188,16 +190,16 @@ class Tape(TorchFunctionMode):
             self._compute(pending)
         for lazy in lazies:
             node = lazy.node
-            if lazy.real is None and not lazy.stays:
+            if lazy.actual is None and not lazy.stays:
                 self.lessons.wanted.add(node.key)
                 node.revived.is_set = True
                 with self._as_at_the_start():
                     data = node.recomputed()
                 self.read.add(memory_of(data))
-                lazy.real, lazy.kept = (None, data) if lazy.requires_grad else (data, None)
-            if is_unasked and lazy.requires_grad and lazy.real is not None:
+                lazy.actual, lazy.kept = (None, data) if lazy.requires_grad else (data, None)
+            if is_unasked and lazy.requires_grad and lazy.actual is not None:
                 self.lessons.at_once.add(node.key)
-                lazy.real, lazy.kept = None, lazy.real.detach()
+                lazy.actual, lazy.kept = None, lazy.actual.detach()
 
     @uncompiled
     def data_for_dispatch(self, lazy: Lazy, is_written: bool) -> Tensor:
@@ -248,7 +250,7 @@ class Tape(TorchFunctionMode):
                     reroot([*step.skipped, node])
                 value = Detour.apply(value, node.history, held)
             if lazy is not None:
-                lazy.real = value
+                lazy.actual = value
                 if value.requires_grad:
                     follow(lazy, value)
         node.value, node.history = value, None
@@ -306,16 +308,16 @@ class Tape(TorchFunctionMode):
         if any(map(reads_it, self.updates)):
             self._compute([])
         self.settle(
-            [x for x in self._held() if x.real is None and not x.stays and reads_it(x.node)]
+            [x for x in self._held() if x.actual is None and not x.stays and reads_it(x.node)]
         )
 
     def _after_writing(self, lazies: list[Lazy]) -> None:
         """A change in place gives a real tensor a new history, through a view of it too."""
         with torch._C.DisableTorchFunction():
-            others = [x for x in self._held() if version_of(x.real) != x.node.data_version]
+            others = [x for x in self._held() if version_of(x.actual) != x.node.data_version]
             for lazy in (*lazies, *others):
-                if lazy.real is not None and lazy.real.requires_grad:
-                    follow(lazy, lazy.real)
+                if lazy.actual is not None and lazy.actual.requires_grad:
+                    follow(lazy, lazy.actual)
 
     def close(self, failed: bool) -> bool:
         """Nothing stays pending, since weights may change now. Returns whether any lazy is held."""
@@ -333,11 +335,11 @@ class Tape(TorchFunctionMode):
 
 
 def usable(x: Tensor) -> Tensor:
-    return x.real if type(x) is Lazy and x.real is not None else x
+    return x.actual if type(x) is Lazy and x.actual is not None else x
 
 
 def _data(lazy: Lazy) -> Tensor:
-    data = lazy.kept if lazy.real is None else lazy.real
+    data = lazy.kept if lazy.actual is None else lazy.actual
     assert data is not None
     return data
 

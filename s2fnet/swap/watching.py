@@ -34,9 +34,6 @@ class Experience:
     vain_calls: int = 0
     may_warn: bool = True
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Experience, ()
-
     def rest(self, setting: Any, shapes: Any) -> None:
         if len(self.rests) >= _MOST_KINDS:
             self.rests = {}

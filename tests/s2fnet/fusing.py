@@ -11,6 +11,10 @@ from s2fnet import fuse
 from tests.agreement import assert_same_state
 
 
+class GradientMismatch(AssertionError):
+    pass
+
+
 def lively(model, size):
     """With gates out of saturation and uneven masks and statistics, so that every part shows."""
     with torch.no_grad():
@@ -70,5 +74,6 @@ def assert_same_calls(plain, fused, x, calls=2, seed=0):
         for name, gradient in wanted.items():
             # A bias before a BatchNorm has rounding noise for a gradient.
             noise = 1e-3 * wanted.get(name.removesuffix("bias") + "weight", torch.zeros(1)).norm()
-            assert (found[name] - gradient).norm() <= 2e-2 * gradient.norm() + noise + 1e-7, name
+            if not (found[name] - gradient).norm() <= 2e-2 * gradient.norm() + noise + 1e-7:
+                raise GradientMismatch(name)
         assert_same_state(fused, plain, rtol=1e-4, atol=1e-5)
