@@ -15,7 +15,7 @@ from examples.public_models import PatchCraft, Release
 
 
 def launches(card, model, dtype, training):
-    work = step(s2fnet.fuse(model), torch.zeros(2, 2, 3, 256, 256, dtype=dtype), training, True)
+    work = step(s2fnet.fuse(model), torch.zeros(2, 2, 3, 64, 64, dtype=dtype), training, True)
     entries = traffic.record(card, work)
     return sum(e.launches for e in entries if e.name != "torch.promote_types")  # has no kernel
 
@@ -23,8 +23,10 @@ def launches(card, model, dtype, training):
 if __name__ == "__main__":
     with dry_card(90) as card:
         counts = {
-            f"{build.__name__}, {dtype}": [launches(card, build(), dtype, t) for t in (False, True)]
-            for build in (Release, PatchCraft)
+            f"{build.__name__}, {dtype}": [
+                launches(card, build(*arguments), dtype, t) for t in (False, True)
+            ]
+            for build, *arguments in ((Release, 64), (PatchCraft,))
             for dtype in (torch.float32, torch.uint8)
         }
     print(json.dumps(counts))

@@ -80,7 +80,7 @@ def shared_group(norm: nn.Module) -> str:
     """The name of the process group that shares this BatchNorm's batch statistics, or empty."""
     if not (norm.training and isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized()):
         return ""
-    shared = norm.process_group or dist.group.WORLD
+    shared: Any = norm.process_group or dist.group.WORLD
     return shared.group_name if shared.size() > 1 else ""
 
 
@@ -214,7 +214,7 @@ def layer_of(
     elif norm.training and norm.track_running_stats:
         buffers = norm.running_mean, norm.running_var, norm.num_batches_tracked
     momentum = None if norm.momentum is None else float(norm.momentum)
-    settings = Norm(*vectors, *buffers, float(norm.eps), momentum)  # type: ignore[call-arg]
+    settings = Norm._make([*vectors, *buffers, float(norm.eps), momentum])
     return Layer(conv.weight, settings, gate, view, *bounds, frozen, group, ending)
 
 
@@ -226,7 +226,7 @@ def _check(layers: list[Layer], x: Tensor) -> None:
     for index, layer in enumerate(layers):
         name = f"conv {index + 1} of the model"
         outputs = layer.weight.shape[0] if layer.view is None else stem_width
-        expected = [("weight", layer.weight, (outputs, inputs, 3, 3))]
+        expected: list[Any] = [("weight", layer.weight, (outputs, inputs, 3, 3))]
         expected += zip(_NORM_TENSORS, layer.norm, [(outputs,)] * 5, strict=False)
         if layer.gate is not None:
             groups = math.gcd(layer.gate.mask.shape[0], outputs)

@@ -11,6 +11,7 @@ from torch import nn
 from examples.edited_models import ThirdBranch
 from examples.public_models import block
 from s2f_kernels.cases import relative_error
+from s2f_kernels.fused import family
 from s2f_kernels.nn import ConvStack
 from tests.backends import on
 from tests.s2fnet.fusing import assert_same_calls, lively, release, steps_of, with_twin
@@ -99,6 +100,8 @@ PLANS = {
 @on(["cpu", "emulated"])
 @pytest.mark.parametrize("plan", PLANS)
 def test_other_plans(plan, device):
+    if plan == "three stems" and family(torch.device(device)) != "cpu":
+        pytest.skip("on a GPU these end written, which another case covers")
     model, shape = PLANS[plan]()
     plain, fused = with_twin(model)
     assert_same_calls(plain, fused, torch.randn(shape, requires_grad=True), calls=1)

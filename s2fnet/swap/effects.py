@@ -81,4 +81,4 @@ def written_by(effect: Effect, args: Any, kwargs: dict[str, Any]) -> list[Tensor
 
 def memory_of(x: Tensor) -> int:
     """The same for tensors that share their storage."""
-    return torch._C._storage_id(x) if torch._C._has_storage(x) else id(x)
+    return torch._C._storage_id(x) if torch._C._has_storage(x) else id(x)  # type: ignore[attr-defined]

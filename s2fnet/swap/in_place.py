@@ -45,7 +45,8 @@ def fuse(model: Model) -> Model:
     for module in entries:
         _experience_of(module)  # now, so that DataParallel's replicas share it
         if not isinstance(module, _Fused):
-            module.__class__ = _fused_class(type(module))
+            own: Any = type(module)
+            module.__class__ = _fused_class(own)
             if "forward" in vars(module):
                 module.forward = module.forward
     if not detectors and not (entries and _has_images(model)):
@@ -116,7 +117,8 @@ class _Fused(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # pickle finds classes by name, and ours has none. It can find the model's own.
-        make, arguments, *rest = super().__reduce_ex__(2)
+        reduced: Any = super().__reduce_ex__(2)
+        make, arguments, *rest = reduced
         if make is copyreg.__newobj__:  # type: ignore[attr-defined]
             return _new_fused, (self._s2f_own_class,), *rest
         return make, arguments, *rest

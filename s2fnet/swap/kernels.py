@@ -83,7 +83,7 @@ def _layer(found: Found, view: int, is_last: bool) -> Layer:
     return Layer(
         picked(weight, found.stem.channels, 1) if found.stem else weight,
         norm,
-        found.gain and _gate(found.gain, found.conv.shape[0], found.conv.shape[1]),
+        _gate(found.gain, *found.conv.shape[:2]) if found.gain else None,
         view if found.stem else None,
         *found.bounds,
         not statistics.training,
@@ -103,7 +103,7 @@ def _gate(node: Node, batch: int, channels: int) -> Gate:
         weight = mask.new_ones(groups)
     else:
         index = np.empty(batch * groups, int)
-        index[gain.index.ravel()] = gain.factor.index.ravel()
+        index[gain.places.ravel()] = gain.factor.places.ravel()
         weight = picked(gain.factor.tensor.flatten(), index[:groups])
     weight = weight if math.isclose(scale, 1) else weight.float() * scale
     return Gate(mask, weight.contiguous(), "paper" if paper else "release")
@@ -115,7 +115,7 @@ def _bin_weights(spectrum: Spectrum, channels: int, run: int | None = None) -> T
     if factor is None:
         shape = channels // (run or channels), *size
         return torch.ones(shape, dtype=torch.float32, device=spectrum.source.device)
-    index = factor.index.ravel()[:channels]
+    index = factor.places.ravel()[:channels]
     weights = picked(factor.tensor.reshape(-1, *size), index[:: run or _longest_run(index)]).float()
     weights = weights.abs() if factor.absolute else weights
     return weights if factor.shifted else torch.fft.fftshift(weights, (-2, -1))
@@ -127,9 +127,9 @@ def _longest_run(index: Index) -> int:
 
 def _energy(node: Node) -> Tensor:
     gain, spectrum = node.meaning, node.meaning.spectrum
-    source, index = _value(spectrum.source), spectrum.index
+    source, index = _value(spectrum.source), spectrum.places
     batch = len(index) if index.ndim > 1 else 1
-    if spectrum.factor is not None and (spectrum.factor.index != spectrum.factor.index[:1]).any():
+    if spectrum.factor is not None and (spectrum.factor.places != spectrum.factor.places[:1]).any():
         batch = 1
     planes = picked(source.reshape(-1, *source.shape[-2:]), index).unflatten(0, (batch, -1))
     with torch.autocast(node.device.type, enabled=False):

@@ -31,11 +31,11 @@ _LAST_BIT = 2**-23  # of the largest tap
 
 
 class Residuals(NamedTuple):
-    """Plane 30·p + k of `index` is filter k on plane p of the sources, counted through them all."""
+    """In `places`, 30·p + k is filter k on plane p of the sources, counted through them all."""
 
     sources: tuple[Tensor, ...]
     summed: bool  # each source's channels are added up first
-    index: Index
+    places: Index
 
 
 class Statistics(NamedTuple):
@@ -204,7 +204,7 @@ def cat(tensors: Any, dim: int = 0) -> Node | None:
     sources: tuple[Tensor, ...] = ()
     indices = []
     for part in parts:
-        indices.append(part.meaning.index + FILTERS * sum(x.shape[:2].numel() for x in sources))
+        indices.append(part.meaning.places + FILTERS * sum(x.shape[:2].numel() for x in sources))
         sources += part.meaning.sources
     return Node(Kind.RESIDUALS, call, parts, meta, Residuals(sources, False, np.hstack(indices)))
 

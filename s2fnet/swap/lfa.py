@@ -18,29 +18,29 @@ Call = Callable[..., Tensor]
 
 
 class Factor(NamedTuple):
-    """A real tensor that multiplies. `index` says which of its planes or numbers goes where."""
+    """A real tensor that multiplies. `places` says which of its planes or numbers goes where."""
 
     tensor: Tensor
-    index: Index
+    places: Index
     shifted: bool = True  # it met the spectrum after fftshift
     absolute: bool = False  # it met the spectrum before abs
 
 
 class Spectrum(NamedTuple):
-    """The axes that `index` leaves out hold the bins, or partial sums of them."""
+    """The axes that `places` leaves out hold the bins, or partial sums of them."""
 
     source: Any
-    index: Index
+    places: Index
     scale: float  # on top of norm="ortho"
     shifted: bool = False
     factor: Factor | None = None
 
 
 class Gain(NamedTuple):
-    """`index` counts runs of planes, whose energies have been added up."""
+    """`places` counts runs of planes, whose energies have been added up."""
 
     spectrum: Spectrum
-    index: Index
+    places: Index
     run: int = 1
     scale: float = 1.0
     factor: Factor | None = None
@@ -71,7 +71,9 @@ def _are_last_two(dim: Any, x: Any) -> bool:
 
 
 def _has_bins(x: Any) -> bool:
-    return is_a(x, Kind.SPECTRUM) and x.shape[x.meaning.index.ndim :] == x.meaning.source.shape[-2:]
+    return (
+        is_a(x, Kind.SPECTRUM) and x.shape[x.meaning.places.ndim :] == x.meaning.source.shape[-2:]
+    )
 
 
 def fftshift(input: Any, dim: Any = None) -> Node | None:
@@ -172,7 +174,7 @@ def _summed(
     x: Node, meaning: Any, axes: set[int], keepdim: bool, by: float, call: Call, inputs: list[Any]
 ) -> Node | None:
     shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdim or i not in axes]
-    meta, leading, kind = blank(shape, x.dtype), meaning.index.ndim, Kind.GAIN
+    meta, leading, kind = blank(shape, x.dtype), meaning.places.ndim, Kind.GAIN
     meaning = meaning._replace(scale=meaning.scale * by)
     if x.dtype != torch.float32:
         return None
@@ -180,17 +182,17 @@ def _summed(
         if not axes >= {i for i in range(leading, x.ndim) if x.shape[i] > 1}:
             return Node(x.kind, call, inputs, meta, meaning) if min(axes) >= leading else None
         kind = Kind.ENERGY
-        meaning = Gain(meaning, in_order(meaning.index.shape), scale=meaning.scale)
+        meaning = Gain(meaning, in_order(meaning.places.shape), scale=meaning.scale)
     planes = [i in axes for i in range(leading) if x.shape[i] > 1]
-    count = meaning.spectrum.index.size // meaning.run
+    count = meaning.spectrum.places.size // meaning.run
     if (
         planes != sorted(planes)
         or meaning.factor is not None
-        or not is_in_order(meaning.index, count)
+        or not is_in_order(meaning.places, count)
     ):
         return None
     run = meaning.run * count // meta.numel()
-    return Node(kind, call, inputs, meta, meaning._replace(index=in_order(shape), run=run))
+    return Node(kind, call, inputs, meta, meaning._replace(places=in_order(shape), run=run))
 
 
 def einsum(equation: str, *operands: Any) -> Node | None:
@@ -239,9 +241,9 @@ def rearranged(x: Node, how: Rearranged) -> Node | None:
         )
         return index if flattened else how.follow(x, index)
 
-    if (index := follow(meaning.index)) is None:
+    if (index := follow(meaning.places)) is None:
         return None
-    factor = meaning.factor and meaning.factor._replace(index=follow(meaning.factor.index))
-    node = _next_step(x, how.call, how.meta, index=index, factor=factor)
+    factor = meaning.factor and meaning.factor._replace(places=follow(meaning.factor.places))
+    node = _next_step(x, how.call, how.meta, places=index, factor=factor)
     node.is_view = True
     return node

@@ -55,7 +55,8 @@ class Rearranged(NamedTuple):
         if tail and self.meta.stride()[leading:] != x.stride()[index.ndim :]:
             return None
         spread = np.broadcast_to(index.reshape(index.shape + (1,) * len(tail)), x.shape)
-        return np.asarray(self.move(spread)[(..., *[0] * len(tail))])
+        corner: Any = ..., *[0] * len(tail)
+        return np.asarray(self.move(spread))[corner]
 
 
 def _is_plain(value: Any) -> bool:

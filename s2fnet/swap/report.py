@@ -52,12 +52,8 @@ def fusion_report(model: nn.Module, example: Any) -> FusionReport:
         twin = _twin(model, {})
         tape = _Reporting(lessons, twin)
         with torch.random.fork_rng({x.device for x in tensors if x.is_cuda}):
-            under(
-                tape,
-                twin,
-                special_modules(twin),
-                lambda m=twin: with_pixels(m, m.forward, args, {}),
-            )  # type: ignore[misc]
+            forward = partial(with_pixels, twin, twin.forward, args, {})
+            under(tape, twin, special_modules(twin), forward)
     for name, module in model.named_modules():
         if isinstance(module, Detector) and tensors and module.runs_fused(tensors[0].device):
             tape.report.fused.append(f"{name or 'model'}: all of it, as one of our own models")

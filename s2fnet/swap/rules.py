@@ -28,8 +28,8 @@ def _rearranged(func: Any, x: Any, *args: Any, **kwargs: Any) -> Node | None:
         return lfa.rearranged(x, how)
     if how.meta is x.meta:
         return x
-    if x.kind is Kind.RESIDUALS and (index := how.follow(x, x.meaning.index)) is not None:
-        return Node(x.kind, how.call, [x], how.meta, x.meaning._replace(index=index), is_view=True)
+    if x.kind is Kind.RESIDUALS and (index := how.follow(x, x.meaning.places)) is not None:
+        return Node(x.kind, how.call, [x], how.meta, x.meaning._replace(places=index), is_view=True)
     whole = how.move is None and how.meta.ndim > 3 and how.meta.shape[-2:] == x.shape[-2:]
     if x.kind in layers.LAYER_OUTPUTS and whole:
         return Node(Kind.VIEW, how.call, [x], how.meta, is_view=True)

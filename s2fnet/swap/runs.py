@@ -209,7 +209,7 @@ def _has_history(node: Node) -> bool:
 def _stem_of(conv: Node) -> Stem:
     residuals = conv.inputs[0]
     _require_shareable(conv, ancestry(residuals), "SRM's output")
-    index = residuals.meaning.index
+    index = residuals.meaning.places
     channels = np.argsort(index[0], kind="stable")
     if index.shape[1] % FILTERS == 0 and len({x.shape[2:] for x in residuals.meaning.sources}) == 1:
         by_plane = index[:, channels].reshape(len(index), -1, FILTERS)
@@ -225,17 +225,17 @@ def _require_gate(gain: Node, activation: Node, product: Node) -> None:
     spectrum, planes = meaning.spectrum, batch * channels
     if not is_a(gain, Kind.GAIN) or not meaning.squash:
         raise NearMiss("LFA's gain does not end in a sigmoid or a ReLU")
-    if _behind_views(spectrum.source) is not activation or not is_in_order(spectrum.index, planes):
+    if _behind_views(spectrum.source) is not activation or not is_in_order(spectrum.places, planes):
         raise NearMiss("LFA's gain does not come from the spectrum of what it multiplies")
     shape = (*product.shape[:-2], 1, 1)
-    applied = np.broadcast_to(meaning.index, shape).ravel()
+    applied = np.broadcast_to(meaning.places, shape).ravel()
     if channels % meaning.run or not np.array_equal(applied, np.arange(planes) // meaning.run):
         raise NearMiss("LFA's gain multiplies other channels than it comes from")
     if meaning.run > 1 and meaning.squash == "sigmoid":
         raise NearMiss("LFA's gain is a sigmoid for each group, not for each channel")
-    for factor, spread in ((spectrum.factor, spectrum.index.shape), (meaning.factor, shape)):
+    for factor, spread in ((spectrum.factor, spectrum.places.shape), (meaning.factor, shape)):
         if factor is not None:
-            rows = np.broadcast_to(factor.index, spread).reshape(batch, channels)
+            rows = np.broadcast_to(factor.places, spread).reshape(batch, channels)
             runs = rows.reshape(-1, meaning.run)
             if (rows != rows[0]).any() or (runs != runs[:, :1]).any():
                 raise NearMiss("LFA's weights differ between images, or within a group")

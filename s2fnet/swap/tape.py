@@ -199,7 +199,8 @@ class Tape(TorchFunctionMode):
                 lazy.actual, lazy.kept = (None, data) if lazy.requires_grad else (data, None)
             if is_unasked and lazy.requires_grad and lazy.actual is not None:
                 self.lessons.at_once.add(node.key)
-                lazy.actual, lazy.kept = None, lazy.actual.detach()
+                lazy.kept = lazy.actual.detach()
+                lazy.actual = None
 
     @uncompiled
     def data_for_dispatch(self, lazy: Lazy, is_written: bool) -> Tensor:

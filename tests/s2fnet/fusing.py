@@ -56,6 +56,10 @@ def outcome(model, x, seed):
     return outputs, {name: g for name, g in gradients.items() if g is not None}, torch.rand(1)
 
 
+def _owner(name):
+    return name.rpartition(".")[0].partition(".parametrizations")[0]
+
+
 def assert_same_calls(plain, fused, x, calls=2, seed=0):
     """More than one call, since later ones may be cut into other runs."""
     for call in range(calls):
@@ -73,7 +77,15 @@ def assert_same_calls(plain, fused, x, calls=2, seed=0):
         assert found.keys() == wanted.keys()
         for name, gradient in wanted.items():
             # A bias before a BatchNorm has rounding noise for a gradient.
-            noise = 1e-3 * wanted.get(name.removesuffix("bias") + "weight", torch.zeros(1)).norm()
+            noise = (
+                1e-3
+                * ("bias" in name)
+                * sum(
+                    g.norm()
+                    for key, g in wanted.items()
+                    if key != name and _owner(key) == _owner(name)
+                )
+            )
             if not (found[name] - gradient).norm() <= 2e-2 * gradient.norm() + noise + 1e-7:
                 raise GradientMismatch(name)
         assert_same_state(fused, plain, rtol=1e-4, atol=1e-5)

@@ -279,7 +279,7 @@ def test_random_edits_before_and_after_fusing(is_release, before, after, trainin
     try:
         compare(is_release, before, after, training, with_grad, size, seed=0)
     except GradientMismatch:
-        # On such small planes one ReLU that rounding flips can show. A fault shows with any numbers.
+        # On such small planes, one ReLU flipped by rounding can show. A fault shows twice.
         compare(is_release, before, after, training, with_grad, size, seed=1)
 
 

@@ -37,7 +37,7 @@ def test_a_whole_lightning_module(tmp_path):
     for task in (plain, fused):
         options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", **options)
-        steps = steps_of(trainer.fit, task, [views])
+        steps = steps_of(trainer.fit, task, torch.utils.data.DataLoader(views, batch_size=2))
     assert steps.count("stem_backward") == 2
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     assert_same_state(

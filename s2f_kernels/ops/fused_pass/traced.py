@@ -122,7 +122,7 @@ def _empty_outputs(x: Tensor, *arguments: Any) -> list[Tensor]:
             if layer.view is None
             else x.new_empty(shape, dtype=dtype)
         )
-        shapes = [(1, AFFINE_ROWS, channels)]
+        shapes: list[Sequence[int]] = [(1, AFFINE_ROWS, channels)]
         if layer.gate is not None:
             shapes += [(batch, GATED_ROWS, channels), (batch, channels), layer.gate.mask.shape]
         affine, *lfa = (x.new_empty(shape, dtype=torch.float32) for shape in shapes)
@@ -210,9 +210,8 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     x, *rest = ctx.saved_tensors
     tensors, saved = rest[: ctx.count], rest[ctx.count :]
     needs = [ctx.needs_input_grad[0], *ctx.needs_input_grad[1]]
-    grad_x, *others = map(
-        or_none, _fused_pass_backward(x, tensors, *ctx.plan, saved, grads[0], needs)
-    )
+    arguments: Any = x, tensors, *ctx.plan, saved, grads[0], needs
+    grad_x, *others = map(or_none, _fused_pass_backward(*arguments))
     return grad_x, others, *[None] * 7
 
 
