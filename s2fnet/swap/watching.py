@@ -18,7 +18,7 @@ from s2fnet.swap.runs import Step
 from s2fnet.swap.tape import Lessons, Tape, saved_tensor_hooks, usable
 
 # What watching costs, in the multiplications of a conv that we must take over to repay it.
-_COST_OF_A_CALL, _COST_OF_A_LAYER = 2e6, 6e7
+_COST_OF_A_CALL, _COST_OF_A_LAYER = 4e6, 1.5e8
 _CALLS_AT_REST = 255  # unwatched, after a call that did not repay it
 _MOST_VAIN_CALLS = 8  # in a row. After these, the rest holds for inputs of any shape
 _MOST_KINDS = 256

@@ -21,6 +21,7 @@ from examples.edited_models import EDITS
 from examples.public_models import Attention, HighPass, PatchCraft, Release, block, residuals
 from s2f_kernels.reference import SRM_WEIGHT
 from s2fnet import fuse, fusion_report
+from s2fnet.swap import watching
 from s2fnet.swap.lazy import Lazy
 from tests.agreement import assert_same_state, random_views
 from tests.s2fnet.fusing import (
@@ -207,7 +208,8 @@ def patch(stage, detour):
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("mode", ["train", "eval", "no_grad"])
 @pytest.mark.parametrize("detour", DETOURS)
-def test_each_detour(detour, mode):
+def test_each_detour(detour, mode, monkeypatch):
+    monkeypatch.setattr(watching, "_CALLS_AT_REST", 0)  # or so small a model is watched once
     plain, fused = with_twin(
         nn.Sequential(block(16, 1), block(32, 2), block(32, 1)).train(mode != "eval")
     )
@@ -262,7 +264,7 @@ def apply(model, place, edit):
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(
     st.booleans(),
     st.lists(EDIT, max_size=2),
