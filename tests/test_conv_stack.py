@@ -80,19 +80,19 @@ def shortened(model):
 
 
 def gated_stems_that_end_written():
-    model = release(8)
+    model = release(4)
     model.poor_fexture[2] = nn.Hardtanh()
     return model
 
 
 PLANS = {
     "no stem, no activation": lambda: (block(16, 2)[:5], (2, 16, 12, 12)),
-    "three stems": lambda: (shortened(lively(ThirdBranch(8), 8)), (1, 2, 3, 8, 8)),
-    "stems that end written": lambda: (shortened(gated_stems_that_end_written()), (1, 2, 3, 8, 8)),
-    "one stem": lambda: (nn.Sequential(release(8).hpf, block(30, 2)), (2, 1, 8, 8)),
+    "three stems": lambda: (shortened(lively(ThirdBranch(4), 4)), (1, 2, 3, 4, 4)),
+    "stems that end written": lambda: (shortened(gated_stems_that_end_written()), (1, 2, 3, 4, 4)),
+    "one stem": lambda: (nn.Sequential(release(8).hpf, block(30, 2)), (1, 1, 4, 6)),
     "a pooled stem": lambda: (
         nn.Sequential(release(8).hpf, block(30, 1, nn.AvgPool2d(3, 2, 1)), block(32, 1)),
-        (2, 1, 9, 8),
+        (1, 1, 5, 6),
     ),
 }
 
