@@ -13,14 +13,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from s2f_kernels.ops.batch_norm.op import batch_norm, batch_norm_backward, frozen_batch_norm
+from s2f_kernels.ops.dispatch import kernels
 from s2f_kernels.ops.fused_pass.layers import LOADED, PARAMETERS, POOLED, Layer, Plan, Record
 from s2f_kernels.ops.gate.op import gate, gate_backward
 from s2f_kernels.ops.gate.reference import Gate
 from s2f_kernels.ops.norm_conv.op import norm_conv, norm_conv_backward, norm_conv_pooled
+from s2f_kernels.ops.norm_relu import reference as norm_relu_reference
 from s2f_kernels.ops.norm_relu.op import norm_relu, norm_relu_backward
-from s2f_kernels.ops.operands import Activated, OutputGradient
+from s2f_kernels.ops.operands import Activated, OutputGradient, pooled_size
 from s2f_kernels.ops.spectral_energy.op import activated_energy, activated_energy_backward
 from s2f_kernels.ops.srm_conv.op import stem, stem_backward
+from s2f_kernels.ops.steps import step
 
 Gradients = list[Tensor | None]
 
@@ -32,10 +35,11 @@ def forward(plan: Plan, x: Tensor, keep: bool) -> tuple[Tensor, list[Record]]:
     sources, records = [Activated(x)] if x.ndim == 4 else [], []
     for layer in plan.layers:
         weight, bounds, written = layer.weight, (layer.low, layer.high), None
+        planar = plan.planar and layer is plan.layers[-1]
         if layer.view is not None:
             pixels = x[:, layer.view], plan.mean, plan.std
             y, moments = stem(*pixels, weight, None, plan.dtype, not layer.frozen)
-        elif layer.frozen and layer.ending == POOLED and not keep:
+        elif layer.frozen and layer.ending == POOLED and not (keep or planar):
             after = next(frozen), *bounds
             sources = [Activated(norm_conv_pooled(sources, weight, plan.dtype, after))]
             continue
@@ -43,10 +47,10 @@ def forward(plan: Plan, x: Tensor, keep: bool) -> tuple[Tensor, list[Record]]:
             y, moments = norm_conv(sources, weight, plan.dtype, not layer.frozen)
             sources = []
         affine = next(frozen) if moments is None else _batch_affine(layer, moments)
-        lfa = () if layer.gate is None else _gated(layer.gate, Activated(y, affine, *bounds))
+        lfa = _gated(layer, Activated(y, affine, *bounds))
         output = Activated(y, lfa[0] if lfa else affine, *bounds)
         if layer.ending != LOADED:
-            written = norm_relu(output, layer.ending == POOLED)
+            written = (_planar_norm_relu if planar else norm_relu)(output, layer.ending == POOLED)
             output = Activated(written)
         if keep:
             records.append(Record(y, written, affine, weight, *lfa))
@@ -55,6 +59,15 @@ def forward(plan: Plan, x: Tensor, keep: bool) -> tuple[Tensor, list[Record]]:
     if keep:
         records[-1] = records[-1]._replace(written=None)
     return sources[0].x, records
+
+
+@step(norm_relu_reference.norm_relu)
+def _planar_norm_relu(source: Activated, pool: bool) -> Tensor:
+    """The CPU's kernel writes either layout as fast, and transposing later takes far longer."""
+    x = source.x
+    out = x.new_empty((*x.shape[:2], *(pooled_size(x) if pool else x.shape[2:])))
+    kernels("s2f_kernels.ops.norm_relu", x).forward(source, pool, out)
+    return out
 
 
 def _summed_over_ranks(local: Tensor, group: str) -> Tensor:
@@ -68,9 +81,11 @@ def _batch_affine(layer: Layer, moments: Tensor) -> Tensor:
     return batch_norm(layer.norm, moments)
 
 
-def _gated(lfa: Gate, source: Activated) -> tuple[Tensor, ...]:
+def _gated(layer: Layer, source: Activated) -> tuple[Tensor, ...]:
+    if (lfa := layer.gate) is None:
+        return ()
     assert source.affine is not None
-    bin_weights = lfa.mask.float().sigmoid()
+    bin_weights = lfa.mask.float() if layer.squashed else lfa.mask.float().sigmoid()
     energy = activated_energy(source, bin_weights)
     return gate(lfa, source.affine, energy), energy, bin_weights, lfa.weight
 
@@ -132,7 +147,7 @@ def _to_raw_output(
     needs_y: bool,
     needs_mask: bool,
 ) -> tuple[OutputGradient | None, Gradients]:
-    """Back through all that follows a conv. Also: the gradients of all parameters but its weight."""
+    """Back through all that follows a conv, with the gradients of all but the conv's weight."""
     record, (grad, sums) = records.pop(), arriving.pop()
     assert grad is not None
     pool, grad_mask, grad_gate = layer.ending == POOLED, None, None
@@ -150,7 +165,7 @@ def _to_raw_output(
         lfa = Gate(record.bin_weights, record.gate_weight, layer.gate.variant)
         sums, grad_energy, grad_gate = gate_backward(lfa, record.affine, record.energy, sums)
         if needs_y or needs_mask:
-            more, by_bins = activated_energy_backward(
+            more, grad_mask = activated_energy_backward(
                 record.normalised(layer),
                 lfa.mask,
                 grad_energy,
@@ -158,8 +173,8 @@ def _to_raw_output(
                 needs_mask,
             )
             all_sums = [sums] if more is None else [sums, more]
-            if by_bins is not None:
-                grad_mask = torch.ops.aten.sigmoid_backward.default(by_bins, lfa.mask)
+            if grad_mask is not None and not layer.squashed:
+                grad_mask = torch.ops.aten.sigmoid_backward.default(grad_mask, lfa.mask)
     if not needs_y:
         return None, [None, None, None, grad_mask, grad_gate]
     shared = None

@@ -1,0 +1,174 @@
+"""The tensor that stands for a call that has been put off, and its place in autograd's graph.
+
+Most lazy tensors are replaced by real ones, and their own history is never used. It is there for
+those that stay: one that reaches a custom autograd Function or TorchScript, which ask nobody, and
+one that is needed after a fused run has skipped it. That history runs each call again, in PyTorch.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from s2f_kernels.fused import no_second_derivative
+from s2fnet.swap.nodes import Node, nothing
+
+
+class Lazy(Tensor):
+    node: Node
+    tape: Any
+    actual: Tensor | None = None  # the real tensor, once there is one
+    kept: Tensor | None = None  # its values, if it stays
+
+    @property
+    def stays(self) -> bool:
+        """Whether it is part of autograd's graph, where nothing may replace it."""
+        return self.kept is not None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tapes = [x.tape for x in tensors_in((args, kwargs)) if type(x) is Lazy]
+        if tapes:
+            return tapes[0].run(func, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def data_of(lazy: Lazy) -> Tensor:
+            with torch.overrides.enable_reentrant_dispatch():
+                return lazy.tape.data_for_dispatch(lazy, func._schema.is_mutable)
+
+        args, kwargs = replaced((args, kwargs or {}), data_of)
+        with torch._C.DisableTorchFunction():
+            return func(*args, **kwargs)
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    found = []
+    for value in values.values() if isinstance(values, dict) else values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple, dict)):
+            found += tensors_in(value)
+    return found
+
+
+def replaced(value: Any, replace: Any, kind: type = Lazy) -> Any:
+    """With each tensor of this kind replaced. A container that holds none is not copied."""
+    if isinstance(value, kind):
+        return replace(value)
+    is_named = isinstance(value, tuple) and hasattr(type(value), "_make")
+    if not (is_named or type(value) in (list, tuple, dict)):
+        return value
+    if not any(isinstance(x, kind) for x in tensors_in(value)):
+        return value
+    if type(value) is dict:
+        return {key: replaced(item, replace, kind) for key, item in value.items()}
+    items = [replaced(item, replace, kind) for item in value]
+    return type(value)._make(items) if is_named else type(value)(items)
+
+
+def stand_in(node: Node, tape: Any) -> Lazy:
+    """A new lazy tensor, or for a call in place the one that it changes."""
+    inputs = [x.lazy() if isinstance(x, Node) else x for x in node.inputs]
+    if node.requires_grad:
+        lazy, node.history = _Replayed.apply(node, node.in_place, *inputs)
+    else:
+        lazy = inputs[0] if node.in_place else _lazy_for(node)
+    if node.in_place:
+        node.parents[0].lazy = nothing
+    lazy.node, lazy.tape = node, tape
+    node.adopt(lazy)
+    return lazy
+
+
+def reroot(nodes: list[Node]) -> None:
+    """Lets their history begin at the real tensors that have been computed since they were made."""
+    for node in sorted(nodes, key=lambda node: node.key):
+        if node.requires_grad and not node.is_rerooted:
+            inputs = [_in_graph(x) if isinstance(x, Node) else x for x in node.inputs]
+            node.history, node.is_rerooted = _Replayed.apply(node, False, *inputs)[1], True
+            if (lazy := node.lazy()) is not None:
+                follow(lazy, node.history)
+
+
+def _in_graph(node: Node) -> Tensor | None:
+    return next((x for x in (node.value, node.lazy(), node.history) if x is not None), None)
+
+
+def _lazy_for(node: Node) -> Lazy:
+    lazy = Tensor._make_wrapper_subclass(
+        Lazy, node.shape, node.stride(), dtype=node.dtype, device=node.device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(lazy)  # or C++ would follow a null pointer
+    return lazy
+
+
+class _Replayed(Function):
+    @staticmethod
+    def forward(ctx: Any, node: Node, in_place: bool, *inputs: Any) -> tuple[Tensor, Tensor]:
+        ctx.node = node
+        ctx.set_materialize_grads(False)
+        if in_place:
+            ctx.mark_dirty(inputs[0])
+        # The second output outlives the lazy tensor, which must die when the model drops it.
+        history = torch.empty_strided(
+            node.shape, [0] * node.ndim, dtype=node.dtype, device=node.device
+        )
+        return inputs[0] if in_place else _lazy_for(node), history
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        arrived = [grad for grad in grads if grad is not None]
+        node, needs = ctx.node, ctx.needs_input_grad[2:]
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.node = None
+        if not arrived:
+            return (None,) * (2 + len(needs))
+        if node is None:
+            raise RuntimeError("Trying to backward through the graph a second time")
+        if torch.is_grad_enabled():
+            no_second_derivative("A fused layer's backward")
+        pairs = zip(node.recomputed_inputs(), needs, strict=True)
+        inputs = [x.detach().requires_grad_() if needed else x for x, needed in pairs]
+        leaves = [x for x, needed in zip(inputs, needs, strict=True) if needed]
+        with node.modes.restored():
+            output = node.call(*inputs)
+        gradients = iter(torch.autograd.grad(output, leaves, sum(arrived[1:], arrived[0])))
+        return None, None, *(next(gradients) if needed else None for needed in needs)
+
+
+def follow(lazy: Lazy, real: Tensor) -> None:
+    """Gives a lazy tensor the history of its real one. A checkpoint may have saved it."""
+    with torch.autograd._unsafe_preserve_version_counter(lazy):
+        _Following.apply(lazy, real)
+
+
+class _Following(Function):
+    @staticmethod
+    def forward(ctx: Any, lazy: Lazy, real: Tensor) -> Tensor:
+        ctx.mark_dirty(lazy)
+        ctx.set_materialize_grads(False)
+        return lazy
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
+        return None, grad
+
+
+class Detour(Function):
+    """Sends a fused run's gradient through the tensors that it skipped, if one was used later."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, history: Tensor, skipped: list[Node]) -> Tensor:
+        ctx.skipped = [node.revived for node in skipped]
+        ctx.set_materialize_grads(False)
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        used = any(revived.is_set for revived in ctx.skipped)
+        return (None, grad, None) if used else (grad, None, None)

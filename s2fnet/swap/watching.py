@@ -1,0 +1,146 @@
+"""One call of a fused model: its own forward, under a tape if that is worth its cost."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import _symbolic_trace
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from s2f_kernels.fused import has_global_hooks, is_traced, serves, shared_group
+from s2fnet.swap.boundaries import guarded, special_modules
+from s2fnet.swap.lazy import Lazy, replaced, tensors_in
+from s2fnet.swap.runs import Step
+from s2fnet.swap.tape import Lessons, Tape, saved_tensor_hooks, usable
+
+# What watching costs, in the multiplications of a conv that we must take over to repay it.
+_COST_OF_A_CALL, _COST_OF_A_LAYER = 4e6, 1.5e8
+_CALLS_AT_REST = 255  # unwatched, after a call that did not repay it
+_MOST_VAIN_CALLS = 8  # in a row. After these, the rest holds for inputs of any shape
+_MOST_KINDS = 256
+_PLAIN = torch.empty(0, device="cpu")
+
+
+@dataclass
+class Experience:
+    """What a model's earlier calls have shown. No result depends on it."""
+
+    lessons: Lessons = field(default_factory=Lessons)
+    rests: dict[Any, int] = field(default_factory=dict)  # by the kind of call
+    vain_calls: int = 0
+    may_warn: bool = True
+
+    def rest(self, setting: Any, shapes: Any) -> None:
+        if len(self.rests) >= _MOST_KINDS:
+            self.rests = {}
+        self.rests[setting, shapes] = _CALLS_AT_REST
+
+    def is_resting(self, setting: Any, shapes: Any) -> bool:
+        for kind in ((setting, shapes), (setting, None)):
+            if (left := self.rests.get(kind, 0)) > 0:
+                self.rests[kind] = left - 1
+                return True
+        return False
+
+    def warn_once(self, model: nn.Module) -> None:
+        if self.may_warn:
+            self.may_warn = False
+            warnings.warn(
+                f"s2fnet.fuse found nothing to fuse in {type(model).__name__}, which runs as "
+                "before. s2fnet.fusion_report(model, example) shows any near miss.",
+                stacklevel=3,
+            )
+
+
+class _Thread(threading.local):
+    is_watching = False
+
+
+_thread = _Thread()
+
+
+class _Accounting(Tape):
+    has_matched = False
+    saving = 0.0
+
+    def note_step(self, step: Step) -> None:
+        if step.stem or step.is_srm or step.is_energy or any(x.stem for x in step.layers):
+            self.has_matched, self.saving = True, float("inf")
+        for layer in step.layers:
+            self.has_matched = True
+            self.saving += (
+                layer.conv.shape.numel() * layer.conv.inputs[1][0].numel() - _COST_OF_A_LAYER
+            )
+
+
+def can_watch(tensors: list[Tensor]) -> bool:
+    """Tracers get the model's own forward, and so does a hook on all modules."""
+    if (
+        _thread.is_watching
+        or has_global_hooks()
+        or is_traced(_PLAIN)
+        or _symbolic_trace.is_fx_symbolic_tracing()
+    ):
+        return False
+    return all(serves(x.device) for x in tensors[:1])
+
+
+def watched(
+    model: nn.Module, experience: Experience, forward: Callable[[], Any], inputs: Any
+) -> Any:
+    tensors = tensors_in(inputs)
+    if not can_watch(tensors):
+        return forward()
+    # Each call must act like the last under a checkpoint, and when it must repeat bit for bit.
+    repeats = saved_tensor_hooks() is not None or torch.are_deterministic_algorithms_enabled()
+    setting = model.training, torch.is_grad_enabled(), repeats
+    shapes = tuple((x.dtype, x.is_nested or x.shape) for x in tensors)
+    if experience.is_resting((setting, 0), shapes):
+        return forward()
+    special = special_modules(model)
+    if experience.is_resting((setting, len(special)), shapes):  # until a hook is removed
+        return forward()
+    talks = any(map(shared_group, special))  # other processes count on its collectives
+    tape = _Accounting(None if repeats or talks else experience.lessons)
+    result = under(tape, model, special, forward)
+    if talks or (tape.has_matched and (repeats or tape.saving > tape.calls * _COST_OF_A_CALL)):
+        experience.vain_calls = 0
+    else:
+        experience.vain_calls += 1
+        any_shape = experience.vain_calls > _MOST_VAIN_CALLS and not repeats
+        experience.rest((setting, len(special)), None if any_shape else shapes)
+    if tape.has_matched:
+        experience.may_warn = False
+    elif experience.may_warn and all(x.numel() for x in tensors):
+        # A device or dtype without kernels is no reason to warn.
+        experience.may_warn = all(serves(x.device, x.dtype) for x in model.parameters())
+        experience.warn_once(model)
+    return result
+
+
+def under(
+    tape: Tape, model: nn.Module, special: list[nn.Module], forward: Callable[[], Any]
+) -> Any:
+    """The result of `forward`, with real tensors in it and in the modules' attributes."""
+    before, _thread.is_watching = _thread.is_watching, True
+    failed = True
+    try:
+        with guarded(special), tape:
+            result = forward()
+        failed = False
+    finally:
+        _thread.is_watching = before
+        held = tape.close(failed)
+    if not held:
+        return result
+    for owner in (*model.modules(), result):
+        for name, value in list(getattr(owner, "__dict__", {}).items()):
+            if type(value) is Lazy:
+                vars(owner)[name] = usable(value)
+    result = replaced(result, usable)
+    remain = Lazy in map(type, tree_leaves(result))  # in a container of another kind
+    return tree_map_only(Lazy, usable, result) if remain else result
