@@ -17,7 +17,7 @@ from examples.public_models import PatchCraft, Release
 def launches(card, model, dtype, training):
     work = step(s2fnet.fuse(model), torch.zeros(2, 2, 3, 64, 64, dtype=dtype), training, True)
     entries = traffic.record(card, work)
-    return sum(e.launches for e in entries if e.name != "torch.promote_types")  # has no kernel
+    return sum(entry.launches for entry in entries)
 
 
 if __name__ == "__main__":

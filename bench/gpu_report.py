@@ -39,7 +39,8 @@ def stages(rehearsal):
     At most four processes use the card at once: each holds a context, and some tests 30 GB.
     """
     tests = [*PYTEST, "-m", "gpu"]
-    chosen = ["-k", "test_model and False-1-"] if rehearsal else []  # the quickest benchmark
+    # A rehearsal takes one of the paper's shapes that is quick to compile, and a small model.
+    chosen = ["-k", "test_srm_conv[False--8-256 or test_model[True-1-"] if rehearsal else []
     device = "cpu" if rehearsal else "cuda"
 
     def sanitized(tool, **environment):

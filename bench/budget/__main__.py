@@ -100,7 +100,7 @@ def show(counts, times, batch, size):
     cards = " / ".join(f"sm_{card}" for card in counts)
     table(
         f"Launches are counted and bytes calculated, for {cards}. Python's time is measured on "
-        f"this CPU,\nwith batch {_TIMED_SHAPE[0]} at {_TIMED_SHAPE[1]}² and without the driver's share.",
+        f"this CPU,\nwith batch {_TIMED_SHAPE[0]} at {_TIMED_SHAPE[1]}² and without the driver.",
         ["call", "launches", "GB", "Python, ms"],
         [
             [

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 # torch's operators launch one kernel each, but for views and these, read from its CUDA source.
 _KERNELS = {
     **dict.fromkeys(["empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"], 0),
-    **dict.fromkeys(["_unsafe_view", "_local_scalar_dense", "lift_fresh"], 0),
+    **dict.fromkeys(["_unsafe_view", "_local_scalar_dense", "lift_fresh", "promote_types"], 0),
     "addmm": 2,  # at most: it may copy the bias first
     "binary_cross_entropy_with_logits": 6,
     "_fft_r2c": 2,  # cuFFT takes one for each axis, and more for sizes with a large prime factor

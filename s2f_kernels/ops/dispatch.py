@@ -16,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("s2f_kernels", "DEF")
 _OLDEST_GPU = (8, 0)
-_WAY_OUT = "use s2f_kernels.reference, or a model with fused=False"
+_WAY_OUT = "use s2f_kernels.reference, a model with fused=False, or yours without s2fnet.fuse"
 
 
 def constant_under_compile(function: Function) -> Function:

@@ -13,17 +13,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from s2f_kernels.ops.batch_norm.op import batch_norm, batch_norm_backward, frozen_batch_norm
-from s2f_kernels.ops.dispatch import kernels
 from s2f_kernels.ops.fused_pass.layers import LOADED, PARAMETERS, POOLED, Layer, Plan, Record
 from s2f_kernels.ops.gate.op import gate, gate_backward
 from s2f_kernels.ops.gate.reference import Gate
 from s2f_kernels.ops.norm_conv.op import norm_conv, norm_conv_backward, norm_conv_pooled
-from s2f_kernels.ops.norm_relu import reference as norm_relu_reference
-from s2f_kernels.ops.norm_relu.op import norm_relu, norm_relu_backward
-from s2f_kernels.ops.operands import Activated, OutputGradient, pooled_size
+from s2f_kernels.ops.norm_relu.op import norm_relu, norm_relu_backward, norm_relu_planar
+from s2f_kernels.ops.operands import Activated, OutputGradient
 from s2f_kernels.ops.spectral_energy.op import activated_energy, activated_energy_backward
 from s2f_kernels.ops.srm_conv.op import stem, stem_backward
-from s2f_kernels.ops.steps import step
 
 Gradients = list[Tensor | None]
 
@@ -50,7 +47,7 @@ def forward(plan: Plan, x: Tensor, keep: bool) -> tuple[Tensor, list[Record]]:
         lfa = _gated(layer, Activated(y, affine, *bounds))
         output = Activated(y, lfa[0] if lfa else affine, *bounds)
         if layer.ending != LOADED:
-            written = (_planar_norm_relu if planar else norm_relu)(output, layer.ending == POOLED)
+            written = (norm_relu_planar if planar else norm_relu)(output, layer.ending == POOLED)
             output = Activated(written)
         if keep:
             records.append(Record(y, written, affine, weight, *lfa))
@@ -59,15 +56,6 @@ def forward(plan: Plan, x: Tensor, keep: bool) -> tuple[Tensor, list[Record]]:
     if keep:
         records[-1] = records[-1]._replace(written=None)
     return sources[0].x, records
-
-
-@step(norm_relu_reference.norm_relu)
-def _planar_norm_relu(source: Activated, pool: bool) -> Tensor:
-    """The CPU's kernel writes either layout as fast, and transposing later takes far longer."""
-    x = source.x
-    out = x.new_empty((*x.shape[:2], *(pooled_size(x) if pool else x.shape[2:])))
-    kernels("s2f_kernels.ops.norm_relu", x).forward(source, pool, out)
-    return out
 
 
 def _summed_over_ranks(local: Tensor, group: str) -> Tensor:
@@ -148,7 +136,7 @@ def _to_raw_output(
     needs_mask: bool,
 ) -> tuple[OutputGradient | None, Gradients]:
     """Back through all that follows a conv, with the gradients of all but the conv's weight."""
-    record, (grad, sums) = records.pop(), arriving.pop()
+    record, (grad, sums) = records.pop()._replace(written=None), arriving.pop()
     assert grad is not None
     pool, grad_mask, grad_gate = layer.ending == POOLED, None, None
     # Summing first lets the second pass add the terms itself. y is then freed before the conv's

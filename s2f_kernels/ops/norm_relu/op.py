@@ -27,3 +27,12 @@ def norm_relu_backward(
     grad_x = torch.empty_like(source.x) if with_x else None
     sums = kernels(__package__, grad).backward(source, pool, grad, terms, grad_x, with_sums)
     return grad_x, sums
+
+
+@step(reference.norm_relu)
+def norm_relu_planar(source: Activated, pool: bool) -> Tensor:
+    """The CPU's kernel writes either layout as fast, and transposing later takes far longer."""
+    x = source.x
+    out = x.new_empty((*x.shape[:2], *(pooled_size(x) if pool else x.shape[2:])))
+    kernels(__package__, x).forward(source, pool, out)
+    return out
