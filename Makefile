@@ -31,7 +31,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml setup.py s2f_kernels/ops/srm/bank.py $(wildcard csrc/*.h csrc/*/*)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --no-compile --editable '.[dev]'
 	cuda=$$($(BIN)/python -c 'import torch; print(torch.version.cuda if torch.cuda.is_available() else "")') && \
 	if [ -n "$$cuda" ]; then $(BIN)/pip install "cupy-cuda$${cuda%%.*}x>=14"; fi
 	touch $@

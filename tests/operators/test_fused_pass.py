@@ -52,10 +52,12 @@ def outcome(run, network, views):
 
 def assert_same(results, expected, tolerance=1e-4):
     """A conv's bias has no gradient under batch statistics, so errors are beside the largest."""
-    floor = 1e-3 * max(float(value.norm()) for value in expected if value.is_floating_point())
+    floor = 1e-3 * max(
+        float(value.detach().norm()) for value in expected if value.is_floating_point()
+    )
     for result, wanted in zip(results, expected, strict=True):
         error = (result.double() - wanted).norm()
-        assert error <= tolerance * max(float(wanted.double().norm()), floor)
+        assert error <= tolerance * max(float(wanted.detach().double().norm()), floor)
 
 
 def assert_same_as_layers(network, views):
