@@ -18,6 +18,7 @@ from bench.budget import instructions, traffic
 from bench.measure import step
 from s2f_kernels.precision import exact_kernels
 from s2fnet import S2FNet
+from s2fnet.memory import keep_freed_memory
 from tests.emulation.dry_card import CARDS, dry_card
 
 PRECISIONS = ("bfloat16", "float32 with TF32", "float32")
@@ -158,6 +159,7 @@ def main():
             counts[architecture] = {p: count(card, p, batch, size) for p in PRECISIONS}
     if arguments.json:
         return print(json.dumps(counts))
+    keep_freed_memory()  # as the allocator of a GPU does
     with dry_card(arguments.cards[0]), without_arithmetic():
         works = {"inference": False, "training step": True}
         times = {(w, p): python_seconds(p, works[w]) for w in works for p in PRECISIONS}
