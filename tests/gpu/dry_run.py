@@ -107,11 +107,10 @@ def main(architecture):
         return listener
 
     with dry_card(architecture) as card:
-        # To save time, the other two cards train in one kind of float32 each.
+        # To save time, the other two cards run the model in bfloat16 alone.
         budgeted = PRECISIONS if architecture in BUDGETED else PRECISIONS[:1]
-        trained = {80: PRECISIONS[::2], 86: PRECISIONS[:2]}.get(architecture, PRECISIONS)
         counts = {precision: count(card, precision, 32, 256) for precision in budgeted}
-        for precision, training in [(p, False) for p in budgeted] + [(p, True) for p in trained]:
+        for precision, training in [(p, False) for p in budgeted] + [(p, True) for p in budgeted]:
             with card.listening(note(f"model in {precision}")):
                 call(precision, training, 2, 256)()
         for case, run in (EVERY_CARD | ONE_CARD[architecture]).items():

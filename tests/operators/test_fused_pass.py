@@ -104,7 +104,7 @@ def test_any_size_and_thread_count(device, size, threads, dtype):
         torch.set_num_threads(before)
 
 
-@on(KERNELS)
+@on(REAL)
 @pytest.mark.parametrize("training", [True, False])
 def test_the_steps_add_up_to_the_layers(device, training):
     network = Network(SMALL).to(device).train(training)
