@@ -38,14 +38,15 @@ def stages(rehearsal):
 
     At most four processes use the card at once: each holds a context, and some tests 30 GB.
     """
-    tests = [*PYTEST, "-m", "gpu"]
+    # Without a card all of them would skip. Collecting fails if a selection has gone stale.
+    tests = [*PYTEST, "-m", "gpu", *["--collect-only"] * rehearsal]
+    levels = {"S2F_ONLY_LEVEL": "default"} if rehearsal else None
     # A rehearsal takes one of the paper's shapes that is quick to compile, and a small model.
     chosen = ["-k", "test_srm_conv[False--8-256 or test_model[True-1-"] if rehearsal else []
     device = "cpu" if rehearsal else "cuda"
 
     def sanitized(tool, **environment):
-        # Without a card all of them would skip. Collecting fails if the selection has gone stale.
-        command = [*tests, *SMALL_CASES, *["--collect-only"] * rehearsal]
+        command = [*tests, *SMALL_CASES]
         prefix = [] if rehearsal else [*SANITIZER, "--tool", tool, *OUR_KERNELS]
         return Step(tool, [*prefix, *command], environment)
 
@@ -54,7 +55,7 @@ def stages(rehearsal):
 
     baselines = [*PYTEST, "bench", "--rehearse", "-m", "headline", "--compile", *chosen]
     return [
-        (45, [Step("build", [sys.executable, "setup.py", "-q", "build_ext", "--inplace"])]),
+        (45, [Step("build", [sys.executable, "setup.py", "-q", "build_ext", "--inplace"], levels)]),
         (
             190,
             [
