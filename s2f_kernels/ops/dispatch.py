@@ -6,20 +6,18 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import ModuleType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("s2f_kernels", "DEF")
 _OLDEST_GPU = (8, 0)
 _WAY_OUT = "use s2f_kernels.reference, a model with fused=False, or yours without s2fnet.fuse"
 
 
-def constant_under_compile(function: Function) -> Function:
+def constant_under_compile[Function: Callable[..., Any]](function: Function) -> Function:
     """torch.compiler.assume_constant_result, without its second-long import of the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -92,7 +90,9 @@ def in_float32(form: Callable[..., Tensor], x: Tensor, *others: Tensor | None) -
         return form(*(t if t is None else t.float() for t in (x, *others))).to(dtype)
 
 
-def operator(fake: Callable[..., Any], suffix: str = "") -> Callable[[Function], Function]:
+def operator[Function: Callable[..., Any]](
+    fake: Callable[..., Any], suffix: str = ""
+) -> Callable[[Function], Function]:
     """Registers a function as torch.ops.s2f_kernels.<its name>, and returns that operator.
 
     torch.library.custom_op would do, but its first call imports the compiler, in every

@@ -8,8 +8,6 @@ from typing import Any, cast
 
 import torch
 
-from s2f_kernels.ops.dispatch import Function
-
 #: Takes a step's name, its kernel, its reference and their arguments. Returns the kernel's result.
 Observer = Callable[[str, Callable[..., Any], Callable[..., Any], tuple[Any, ...]], Any]
 
@@ -21,7 +19,9 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def step(reference: Callable[..., Any]) -> Callable[[Function], Function]:
+def step[Function: Callable[..., Any]](
+    reference: Callable[..., Any],
+) -> Callable[[Function], Function]:
     """Marks a function that launches kernels, and names its definition in stock PyTorch."""
 
     def decorate(kernel: Function) -> Function:

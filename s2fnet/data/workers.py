@@ -10,6 +10,7 @@ import mmap
 import multiprocessing
 import os
 import signal
+import tempfile
 import threading
 import traceback
 from collections import Counter, deque
@@ -213,8 +214,8 @@ def made_by_workers(
 
 
 def _memory_file(owner: ExitStack) -> int:
-    owner.callback(os.close, descriptor := os.memfd_create("s2fnet"))
-    return descriptor
+    """It has no name, and is rewritten in the page cache. conda's Pythons lack memfd_create."""
+    return owner.enter_context(tempfile.TemporaryFile()).fileno()
 
 
 def _transfer(call: Callable[..., int], slot: int, data: torch.Tensor) -> None:

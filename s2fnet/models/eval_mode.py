@@ -3,22 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import MethodType
-from typing import TypeVar
 
 import torch
 from torch import nn
 
-Model = TypeVar("Model", bound=nn.Module)
-
 _FOLLOW_THE_MODE = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd)
 
 
-def in_eval_mode(model: Model) -> Model:
+def in_eval_mode[Model: nn.Module](model: Model) -> Model:
     """The model itself if it is in eval mode throughout, and else its `eval_twin`."""
     return eval_twin(model) if _is_training(model) else model
 
 
-def eval_twin(module: Model) -> Model:
+def eval_twin[Model: nn.Module](module: Model) -> Model:
     """Copies of the modules, in eval mode. They share the original's tensors and hooks."""
     children = module._modules
     if "_orig_mod" in children:  # torch.compile's wrapper would call the original

@@ -8,7 +8,7 @@ import copy
 import copyreg
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,15 +23,13 @@ from s2fnet.swap.graphs import compiled, tensors_of
 from s2fnet.swap.pixels import Normalising, views_among
 from s2fnet.swap.watching import Experience, warn_of_no_match, watched
 
-Model = TypeVar("Model", bound=nn.Module)
-
 _WITH_KERNELS: dict[type, type] = {
     ReferenceSRMConv2d: SRMConv2d,
     ReferenceAttention: FrequencyAttention,
 }
 
 
-def fuse(model: Model) -> Model:
+def fuse[Model: nn.Module](model: Model) -> Model:
     """Makes a model run whatever we recognise in it on our kernels, in place, and returns it.
 
     The model's own forward still decides the result, on every call. `model` may be a wrapper.

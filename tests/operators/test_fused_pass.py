@@ -282,11 +282,9 @@ def test_opcheck(device, monkeypatch):
         assert set(torch.library.opcheck(op, leaves, test_utils=checks).values()) == {"SUCCESS"}
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), torch.jit.trace], ids=["fx", "jit"])
-def test_other_tracers_record_the_pass_and_not_its_result(trace):
+def test_other_tracers_record_the_pass_and_not_its_result():
     network = Network(SMALL).eval().requires_grad_(False)
-    graph, other = trace(lambda x: fused(network, x), network.views()), network.views().flip(4)
+    graph, other = make_fx(lambda x: fused(network, x))(network.views()), network.views().flip(4)
     assert torch.equal(graph(other), fused(network, other))
 
 

@@ -42,7 +42,7 @@ _LAYOUT = 1
 
 
 def is_traced(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling():
         return True
     modes, keys = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey
     return type(x) is not Tensor or modes(keys.PROXY) is not None or modes(keys.FAKE) is not None
