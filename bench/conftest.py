@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 
+from bench import table
 from bench.measure import finished, peak_bytes, seconds
 
 _SECONDS_PER_COMPARISON = 2.0
@@ -43,7 +44,7 @@ def _repeated(work):
 
 
 @pytest.fixture
-def compare(benchmark, pytestconfig, request):
+def compare(benchmark, pytestconfig, request, capsys):
     torch.manual_seed(0)
 
     def run(name, ours, authors, improved=None, *, also=None, floor=None):
@@ -74,5 +75,7 @@ def compare(benchmark, pytestconfig, request):
             peak={"ours": peak_bytes(ours), "best": peak_bytes(stock[best])},
             floor=floor,
         )
+        with capsys.disabled():  # now, since a run can be cut off
+            print(f"\n{table.row(benchmark.extra_info, None)}", flush=True)
 
     return run

@@ -1,7 +1,8 @@
-"""Builds, tests, sanitizes and times everything on a GPU, in under eight minutes and offline.
+"""Builds, tests, sanitizes and times everything on a GPU, in under ten minutes and offline.
 
-Each step has a time limit, and a failure does not stop the next one. The report is rewritten after
-every stage, so an interrupted run keeps what it has. --rehearse tries the steps without a GPU.
+Each step has a time limit, and a failure does not stop the next one. Every line is printed and
+added to the report as it comes, so an interrupted run keeps what it has. --rehearse tries the steps
+without a GPU.
 """
 
 import argparse
@@ -11,20 +12,25 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import joblib
 import torch
 
 ROOT = Path(__file__).parent.parent
 PYTHON = [sys.executable, "-m"]
-PYTEST = [*PYTHON, "pytest", "-q", "--tb=short", "--disable-warnings"]
-SMALL_CASES = ["tests/operators", "-k", "fused_sizes or (float64_reference and float32)"]
+PYTEST = [*PYTHON, "pytest", "-q", "--tb=short", "--show-capture=no", "--disable-warnings"]
+PYTEST += ["-p", "bench.report_plugin", "--no-summary"]
+SMALL_CASES = "fused_sizes or (float64_reference and float32) or (two_planar_sources and bf16)"
 # Libraries probe the driver with calls that may fail, and handle that.
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
 OUR_KERNELS = ["--print-limit", "10", "--kernel-name", "regex=energy_|^[a-z_]+_kernel$"]
+MOST_WORKERS = 16  # each holds a context on the card
+_GRACE = 3  # seconds between asking a step to stop and killing it
 
 
 class Step(NamedTuple):
@@ -34,35 +40,41 @@ class Step(NamedTuple):
 
 
 def stages(rehearsal):
-    """Seconds allowed, and the steps that run side by side in them. Timings run alone.
+    """Seconds allowed, and the steps that run side by side in them.
 
-    At most four processes use the card at once: each holds a context, and some tests 30 GB.
+    Timings run alone. So do the huge cases, which take up to 30 GB of the card each.
     """
-    # Without a card all of them would skip. Collecting fails if a selection has gone stale.
-    tests = [*PYTEST, "-m", "gpu", *["--collect-only"] * rehearsal]
     levels = {"S2F_ONLY_LEVEL": "default"} if rehearsal else None
     # A rehearsal takes one of the paper's shapes that is quick to compile, and a small model.
     chosen = ["-k", "test_srm_conv[False--8-256 or test_model[True-1-"] if rehearsal else []
     device = "cpu" if rehearsal else "cuda"
+    # Compiling takes the tests far longer than running, so they get a process for each core.
+    workers = ["-n", str(min(joblib.cpu_count(), MOST_WORKERS)), "--maxschedchunk", "1"]
+
+    def tests(marks, *options):
+        # Without a card all of them would skip. Collecting fails if a selection has gone stale.
+        return [*PYTEST, "-m", marks, *options, *["--collect-only", "-qq"] * rehearsal]
 
     def sanitized(tool, **environment):
-        command = [*tests, *SMALL_CASES]
         prefix = [] if rehearsal else [*SANITIZER, "--tool", tool, *OUR_KERNELS]
+        command = tests("gpu", "tests/operators", "-k", SMALL_CASES)
         return Step(tool, [*prefix, *command], environment)
 
     def bench(name, part, seconds):
         return Step(name, [*PYTHON, "bench", "--only", part, "--seconds", str(seconds), *chosen])
 
     baselines = [*PYTEST, "bench", "--rehearse", "-m", "headline", "--compile", *chosen]
+    baselines += [] if rehearsal else ["-n", "4", "--maxschedchunk", "1"]
     return [
         (45, [Step("build", [sys.executable, "setup.py", "-q", "build_ext", "--inplace"], levels)]),
         (
             190,
             [
-                Step("tests", [*tests, "-n", "3"], {"OMP_NUM_THREADS": "4"}),
+                Step("tests", tests("gpu and not huge", *workers), {"OMP_NUM_THREADS": "1"}),
                 Step("compiling the baselines", baselines),
             ],
         ),
+        (40, [Step("huge cases", tests("gpu and huge", "tests/operators"))]),
         (
             60,
             [
@@ -71,20 +83,51 @@ def stages(rehearsal):
                 sanitized("racecheck"),
             ],
         ),
-        (20, [Step("profile", [*PYTHON, "bench.profile_step", *["--batch=1"] * rehearsal])]),
-        (120, [bench("the paper's shapes", "headline", 90)]),
+        (30, [Step("profile", [*PYTHON, "bench.profile_step", *["--batch=1"] * rehearsal])]),
+        (110, [bench("the paper's shapes", "headline", 90)]),
         (40, [bench("other shapes", "others", 25)]),
     ]
 
 
-def run(step, limit):
-    """Whether the step passed, and its section of the report."""
+class Report:
+    """A section for each step, in a file that is whole after every line."""
+
+    def __init__(self, path, title):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path, self._title, self._lock = path, title, threading.Lock()
+        self._verdicts, self._lines = {}, {}
+
+    def add(self, step, line):
+        line = line.rstrip().replace(str(ROOT), ".").replace(sys.prefix, "<python>")
+        with self._lock:
+            self._lines.setdefault(step.name, []).append(line)
+            self._show(f"{step.name} | {line}")
+
+    def judge(self, step, verdict):
+        with self._lock:
+            self._verdicts[step.name] = verdict
+            self._show(f"{step.name}: {verdict}")
+
+    def _show(self, line):
+        print(line, flush=True)
+        sections = (
+            f"## {name}: {verdict}\n\n```\n{'\n'.join(self._lines.get(name, [])).strip()}\n```\n"
+            for name, verdict in self._verdicts.items()
+        )
+        partial = self._path.with_suffix(".partial")
+        partial.write_text("\n".join([f"# {self._title}\n", *sections]))
+        partial.replace(self._path)
+
+
+def run(step, limit, report):
+    """Whether the step passed."""
     start = time.monotonic()
+    report.judge(step, "started")
     try:
         process = subprocess.Popen(
             step.command,
             cwd=ROOT,
-            env=os.environ | (step.environment or {}),
+            env=os.environ | {"PYTHONUNBUFFERED": "1"} | (step.environment or {}),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -92,33 +135,33 @@ def run(step, limit):
             start_new_session=True,
         )
     except OSError as error:
-        return False, f"## {step.name}: FAILED to start\n\n{error}\n"
-    try:
-        output = process.communicate(timeout=limit)[0]
-        verdict = "passed" if process.returncode == 0 else f"FAILED with exit {process.returncode}"
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGINT)  # pytest then prints the failures that it has
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.communicate(timeout=3)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        output, verdict = process.communicate()[0], "FAILED to finish"
-    output = output.replace(str(ROOT), ".").replace(sys.prefix, "<python>")[-30_000:]
-    heading = f"## {step.name}: {verdict} in {time.monotonic() - start:.0f} s"
-    return verdict == "passed", f"{heading}\n\n```\n{output.strip()}\n```\n"
+        report.add(step, str(error))
+        report.judge(step, "FAILED to start")
+        return False
+    with process, ThreadPoolExecutor(1) as reader:
+        reader.submit(lambda: [report.add(step, line) for line in process.stdout])
+        try:
+            status = process.wait(limit)
+            verdict = "passed" if status == 0 else f"FAILED with exit {status}"
+        except subprocess.TimeoutExpired:
+            verdict = "FAILED to finish"
+            os.killpg(process.pid, signal.SIGINT)  # pytest then prints its counts
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    report.judge(step, f"{verdict} in {time.monotonic() - start:.0f} s")
+    return verdict == "passed"
 
 
 def write_report(path, title, stages):
     """Returns whether every step passed."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    outcomes = []
+    report, outcomes = Report(path, title), []
     for limit, steps in stages:
         with ThreadPoolExecutor(len(steps)) as pool:
-            for passed, section in pool.map(run, steps, [limit] * len(steps)):
-                outcomes.append((passed, section))
-                print(section.partition("\n")[0].removeprefix("## "), flush=True)
-        path.write_text("\n".join([f"# {title}\n", *(section for _, section in outcomes)]))
-    return all(passed for passed, _ in outcomes)
+            outcomes += pool.map(run, steps, [limit] * len(steps), [report] * len(steps))
+    return all(outcomes)
 
 
 def rehearse():
@@ -126,10 +169,7 @@ def rehearse():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     slower = [(10 * limit, steps) for limit, steps in stages(rehearsal=True)]
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "rehearsal.md")
-        if not (passed := write_report(path, "Rehearsal, without a GPU", slower)):
-            print(path.read_text())
-    return passed
+        return write_report(Path(folder, "rehearsal.md"), "Rehearsal, without a GPU", slower)
 
 
 def main():

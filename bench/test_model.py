@@ -10,9 +10,12 @@ from bench.measure import DEVICE, STEM_MULTIPLIES, floor_seconds, step
 from s2f_kernels.nn import FrequencyAttention, SRMConv2d
 from s2f_kernels.ops.spectral_energy import stock as stock_energy
 from s2f_kernels.ops.srm_conv import stock as stock_srm_conv
+from s2f_kernels.precision import without_tf32
 from s2fnet import S2FNet
 
 ON_GPU = DEVICE == "cuda"
+# What the built-in detector does with 32 images: 64 draws of each, without TF32.
+BUILT_IN = {"size": 32, "autocast": False, "exact": True}
 HEADLINE, BRIEF = pytest.mark.headline, pytest.mark.brief
 
 
@@ -50,6 +53,8 @@ def cases():
             yield pytest.param(training, 4, "", {}, marks=HEADLINE)
         if not (ON_GPU or training):
             yield pytest.param(False, 8, ", bfloat16 autocast", {"autocast": True}, marks=HEADLINE)
+        if ON_GPU and not training:
+            yield pytest.param(False, 2048, ", 32², exact float32", BUILT_IN, marks=HEADLINE)
         yield training, 16 * batch, ", 32²", {"size": 32}
         yield training, batch, ", 128²", {"size": 128}
         yield training, few // 2, ", 512²", {"size": 512}
@@ -60,9 +65,17 @@ def cases():
         yield training, few, f", {other_precision}", {"autocast": not ON_GPU}
 
 
+@pytest.fixture
+def exact():
+    with without_tf32():
+        yield
+
+
 @pytest.mark.parametrize(("training", "batch", "label", "options"), list(cases()))
 def test_model(compare, training, batch, label, options, request):
     options = dict(options)
+    if options.pop("exact", False):
+        request.getfixturevalue("exact")
     autocast, size = options.pop("autocast", ON_GPU), options.get("size", 256)
     views = torch.randint(256, (batch, 2, 3, size, size), dtype=torch.uint8, device=DEVICE)
     timed = partial(step, views=views, training=training, autocast=autocast)

@@ -12,8 +12,17 @@ _thread = threading.local()
 
 def allows_tf32() -> bool:
     """Our convs follow the setting for cuDNN's, since those are what they replace."""
+    return not getattr(_thread, "exact", False) and _torch_allows_tf32()
+
+
+def overrules_torch() -> bool:
+    """Whether torch's convs would use TF32 where ours may not."""
+    return _torch_allows_tf32() and not allows_tf32()
+
+
+def _torch_allows_tf32() -> bool:
     backends: Any = torch.backends
-    return not getattr(_thread, "exact", False) and backends.cudnn.conv.fp32_precision == "tf32"
+    return bool(backends.cudnn.conv.fp32_precision == "tf32")
 
 
 @contextmanager

@@ -89,21 +89,21 @@ def per_pixel(launches, pixels):
         ]
         return sum(map(_conv, full)) / (1 if planar else 3)
 
-    prepare, packing = named("srm_conv.prepare")[0], named("srm_conv.prepare")[-1]
-    taps = named("srm_conv.grad_taps")[0]
+    prepare, packing = named("stem_prepare")[0], named("stem_prepare")[-1]
+    taps = named("stem_grad_taps")[0]
     totals = {
-        "stem, forward": _prepare(prepare, packing) + _stem_forward(named("srm_conv.forward")[0]),
+        "stem, forward": _prepare(prepare, packing) + _stem_forward(named("stem")[0]),
         "stem, weight gradient": _prepare(packing, packing)
         + _one_loop(taps, _stem_tiles(taps))
-        + _unfold(named("srm_conv.unfold")[0]),
+        + _unfold(named("stem_unfold")[0]),
         "FFT, forward": _fft(named("fft.forward")[0]),
         "FFT, backward": _fft(named("fft.backward")[0]),
-        "first conv, forward": convs("norm_conv.forward", True),
-        "first conv, backward": convs("norm_conv.backward", True),
-        "other convs, forward": convs("norm_conv.forward", False),
-        "other convs, backward": convs("norm_conv.backward", False),
-        "pool, forward": _pool(named("norm_relu.forward")[0]),
-        "pool, backward": sum(map(_pool, named("norm_relu.backward")[-2:])),
+        "first conv, forward": convs("conv", True),
+        "first conv, backward": convs("conv_backward", True),
+        "other convs, forward": convs("conv", False),
+        "other convs, backward": convs("conv_backward", False),
+        "pool, forward": _pool(named("norm_relu")[0]),
+        "pool, backward": sum(map(_pool, named("norm_relu_backward")[-2:])),
     }
     return {name: total / pixels for name, total in totals.items()}
 

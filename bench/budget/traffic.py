@@ -18,7 +18,7 @@ _KERNELS = {
 }
 _TENSORS_PER_KERNEL = {"_fused_adam_": 36, "_foreach_add_": 110}
 # Arguments that our kernels both read and write, and those that never leave L2.
-_TWICE = {("fft.backward", "grad_x"), ("spectral_energy.phases", "half")}
+_TWICE = {("fft.backward", "grad_x"), ("spectrum_phases", "half")}
 _IN_L2 = {"scratch"}
 
 

@@ -38,7 +38,7 @@ def card(on: Tensor) -> Card:
 def launch(kernel: Any, programs: int, on: Tensor, *args: Any, **options: Any) -> None:
     """Runs on the current stream of `on`'s device. Grid x alone is used: y and z stop at 65,535."""
     with torch.cuda.device_of(on):
-        kernel.run(*args, grid=(programs,), warmup=False, **options)
+        kernel.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **options)
 
 
 def blocks(count: int, size: int) -> int:
@@ -109,9 +109,12 @@ def load_affine(affine, step, b, c, channels):
 
 @triton.jit
 def activate(raw, scale, shift, BOUNDS: tl.constexpr):
-    """Keeps NaN, as torch's ReLU does. Without bounds there is no affine either."""
+    """Keeps NaN, as torch's ReLU does. Without bounds there is no affine either.
+
+    A fused multiply-add rounds once, so its sign is the exact one, in both directions.
+    """
     if BOUNDS is not None:
-        raw = tl.maximum(raw * scale + shift, BOUNDS[0], propagate_nan=tl.PropagateNan.ALL)
+        raw = tl.maximum(tl.fma(raw, scale, shift), BOUNDS[0], propagate_nan=tl.PropagateNan.ALL)
         if BOUNDS[1] != float("inf"):
             raw = tl.minimum(raw, BOUNDS[1], propagate_nan=tl.PropagateNan.ALL)
     return raw
@@ -120,7 +123,7 @@ def activate(raw, scale, shift, BOUNDS: tl.constexpr):
 @triton.jit
 def unless_clamped(grad, raw, scale, shift, BOUNDS: tl.constexpr):
     if BOUNDS is not None:
-        z = raw * scale + shift
+        z = tl.fma(raw, scale, shift)
         grad = tl.where(z <= BOUNDS[0], 0, grad)
         if BOUNDS[1] != float("inf"):
             grad = tl.where(z >= BOUNDS[1], 0, grad)

@@ -63,7 +63,9 @@ def _fits(tuning: Tuning, run: Callable[[Tuning, Launch], Any]) -> bool:
 
 def _compile(kernel: Any, programs: int, on: Tensor, *args: Any, **options: Any) -> None:
     with torch.cuda.device_of(on):
-        compiled = kernel.run(*args, grid=(programs,), warmup=True, **options)
+        compiled = kernel.run(
+            *args, grid=(programs,), warmup=True, enable_fp_fusion=True, **options
+        )
         if compiled is not None:  # Triton's interpreter compiles nothing
             compiled._init_handles()
             if compiled.n_spills:

@@ -111,7 +111,7 @@ class DryCard:
         def run_and_tell(kernel, *args, grid, warmup, **options):
             compiled = run(kernel, *args, grid=grid, warmup=warmup, **options)
             if not warmup:
-                name = f"{kernel.module.split('.')[2]}.{kernel.__name__.removesuffix('_kernel')}"
+                name = kernel.__name__.removesuffix("_kernel")
                 needs = 32 * compiled.metadata.num_warps, compiled.metadata.shared
                 arguments = dict(zip(kernel.arg_names, args, strict=False)) | options
                 cubin, ptx = compiled.asm["cubin"], compiled.asm["ptx"]

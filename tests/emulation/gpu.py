@@ -59,6 +59,21 @@ def _mend_products(patch):
     patch.setattr(builder, "create_dot", product)
 
 
+def _mend_masks(patch):
+    """The interpreter gives a comparison its operands' type, so a broadcast mask turns integer."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    binary = interpreter.InterpreterBuilder.binary_op
+
+    def typed(self, *operands):
+        result = binary(self, *operands)
+        is_mask = result.data.dtype == bool
+        return interpreter.TensorHandle(result.data, tl.int1) if is_mask else result
+
+    patch.setattr(interpreter.InterpreterBuilder, "binary_op", typed)
+
+
 def _mend_loops(patch):
     """Triton 3.6 takes int() of a one-element array for a loop's bound, which NumPy 2.4 refuses."""
     from triton.runtime import interpreter
@@ -121,6 +136,7 @@ def emulated_gpu(hopper=False, **card):
         processors = cupy.attributes["MultiProcessorCount"]
         patch.setattr(tiles, "_card", lambda index: tiles.Card(processors, hopper))
         patch.setattr("s2f_kernels.ops.tuning._chosen", {})
+        _mend_masks(patch)
         _mend_products(patch)
         _mend_loops(patch)
         _speed_up(patch)

@@ -20,6 +20,8 @@ SUCCEEDS(cuModuleLoadData)
 SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuPointerGetAttributes)
 
+int cuStreamIsCapturing(void* stream, int* status) { return *status = 0, 0; }
+
 int cuCtxGetCurrent(uintptr_t* context) { return *context = 1, 0; }
 
 int cuPointerGetAttribute(uint64_t* on_device, int attribute, uint64_t address) {

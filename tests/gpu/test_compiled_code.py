@@ -24,7 +24,7 @@ def assert_kernels_fit(kernels, shared_limit):
         assert record["local bytes"] == 0, record
         assert record["shared bytes"] <= shared_limit, record
         assert record["registers"] <= 65536, record
-        if record["kernel"].endswith(("conv.forward", "conv.backward", "grad_taps", "grad_input")):
+        if record["kernel"].endswith(("conv", "conv_backward", "stem", "grad_taps", "grad_input")):
             assert record["tensor cores"], record
         if record["case"].startswith("model") and record["kernel"].startswith("norm_relu"):
             assert record["widest load"] == 16, record
@@ -35,8 +35,8 @@ def assert_within_budgets(counts, with_instructions):
         for work, most in LAUNCHES.items():
             launches = figures[work]["launches"]
             assert sum(launches.values()) <= most, launches
-            assert launches["norm_conv.forward"] >= 10, launches  # none fell to cuDNN
-        assert figures["training step"]["launches"]["norm_conv.backward"] >= 11
+            assert launches["conv"] >= 10, launches  # none fell to cuDNN
+        assert figures["training step"]["launches"]["conv_backward"] >= 11
     for work, most in BYTES_IN_BFLOAT16.items():
         assert most / 2 < sum(counts["bfloat16"][work]["bytes"].values()) <= most
     for (precision, kernel), most in INSTRUCTIONS.items() if with_instructions else ():

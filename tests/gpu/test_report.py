@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -24,16 +26,30 @@ def test_goes_on_past_every_kind_of_failure(tmp_path):
     assert write_report(tmp_path / "report.md", "Title", stages[2:])
 
 
-def test_limits_add_up_to_under_eight_minutes():
-    assert sum(limit for limit, _ in gpu_report.stages(False)) < 8 * 60
+def test_a_line_is_printed_and_kept_before_its_step_ends(tmp_path, capsys):
+    path = tmp_path / "report.md"
+    waits = f"print(6 * 7)\nwhile '42' not in open({str(path)!r}).read(): pass"
+    assert write_report(path, "Title", [(60, [Step("step", [sys.executable, "-c", waits])])])
+    assert "step | 42" in capsys.readouterr().out
 
 
-def test_at_most_four_processes_share_the_card():
-    def processes(command):
-        return int(command[command.index("-n") + 1]) if "-n" in command else 1
+def test_the_models_tests_go_first_and_a_failure_shows_at_once(tmp_path, pytestconfig):
+    (tmp_path / "test_a.py").write_text("import os\ndef test_dies(): os._exit(9)")
+    (tmp_path / "test_model.py").write_text("def test_fails(): assert 6 * 7 == 41")
+    command = [*gpu_report.PYTEST, "-c", os.devnull, "-p", "no:cacheprovider", tmp_path]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 9
+    assert "assert (6 * 7) == 41" in done.stdout
 
-    for _, steps in gpu_report.stages(False):
-        assert sum(processes(step.command) for step in steps) <= 4
+
+def test_limits_add_up_to_under_ten_minutes():
+    assert sum(limit for limit, _ in gpu_report.stages(False)) < 9.5 * 60
+
+
+def test_the_huge_cases_have_the_card_to_themselves():
+    stages = [steps for _, steps in gpu_report.stages(False)]
+    ((huge,),) = [s for s in stages if any("gpu and huge" in step.command for step in s)]
+    assert "-n" not in huge.command
 
 
 @pytest.fixture

@@ -22,7 +22,8 @@ from s2f_kernels.ops.norm_relu.op import norm_relu, norm_relu_backward
 from s2f_kernels.ops.operands import Activated, OutputGradient
 from s2f_kernels.ops.spectral_energy.op import activated_energy, activated_energy_backward
 from s2f_kernels.ops.srm_conv.op import stem, stem_backward
-from tests.backends import KERNELS, LOWER_LEVELS, REAL, on
+from s2f_kernels.precision import exact_kernels
+from tests.backends import CUDA, KERNELS, LOWER_LEVELS, REAL, on
 from tests.operators.operands import (
     FUSED_SIZES,
     activated,
@@ -79,6 +80,21 @@ def test_conv_gives_either_gradient_alone(device):
         norm_conv_backward(sources, weight, gradient, True, False)
         norm_conv_backward(sources, weight, gradient, False, True)
         norm_conv_backward(plain, weight[:, :8], OutputGradient(gradient.grad), True, True)
+
+
+@on([CUDA, "emulated"])
+def test_cudnns_backward_pass_keeps_float32_where_torch_allows_tf32(device, monkeypatch):
+    backward, dtypes = torch.ops.aten.convolution_backward, []
+
+    def watched(grad, *rest):
+        dtypes.append(grad.dtype)
+        return backward(grad, *rest)
+
+    monkeypatch.setattr(torch.ops.aten, "convolution_backward", watched)
+    torch.backends.cudnn.conv.fp32_precision = "tf32"
+    with exact_kernels():
+        run_conv(Size(2, 72, 8, 8), 72, torch.float32, device, count=1)
+    assert set(dtypes) == {torch.float64}
 
 
 def _shapes(*tables):

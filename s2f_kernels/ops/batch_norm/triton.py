@@ -55,7 +55,7 @@ def _track(running, value, share, count):
 
 
 @triton.jit(do_not_specialize=["parts", "channels"])
-def forward_kernel(
+def batch_norm_kernel(
     conv_bias, weight, bias, running_mean, running_var, batches, eps, momentum, steps, moments,
     affine, channels, parts, PARTS: tl.constexpr,
 ):  # fmt: skip
@@ -86,7 +86,7 @@ def forward_kernel(
 
 
 @triton.jit
-def frozen_kernel(
+def frozen_batch_norm_kernel(
     conv_biases, weights, biases, means, variances, epsilons, affines, CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -115,7 +115,7 @@ def _add_parts(sums, c, channels, batch, parts, PARTS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["channels", "batch", "parts", "more_parts"])
-def backward_kernel(
+def batch_norm_backward_kernel(
     affine, sums, more_sums, shared, terms, grad_conv_bias, grad_weight, grad_bias, channels, batch,
     parts, more_parts, PARTS: tl.constexpr,
 ):  # fmt: skip
@@ -147,7 +147,7 @@ def forward(norm: Norm, moments: Tensor, affine: Tensor) -> None:
             norm.batches.add_(1)
     _, channels, parts = moments.shape
     sizes = channels, parts, _PARTS_PER_STEP
-    launch(forward_kernel, channels, affine, *norm, steps, moments, affine, *sizes)
+    launch(batch_norm_kernel, channels, affine, *norm, steps, moments, affine, *sizes)
 
 
 def frozen(norms: list[Norm], affines: list[Tensor]) -> None:
@@ -155,7 +155,7 @@ def frozen(norms: list[Norm], affines: list[Tensor]) -> None:
     statistics = (tuple(t.contiguous() for t in tensors) for tensors in (means, variances))
     channels = tuple(affine.shape[2] for affine in affines)
     arguments = *parameters, *statistics, epsilons, tuple(affines), channels, padded(max(channels))
-    launch(frozen_kernel, len(norms), affines[0], *arguments)
+    launch(frozen_batch_norm_kernel, len(norms), affines[0], *arguments)
 
 
 def backward(
@@ -168,4 +168,15 @@ def backward(
     sums, more = grad_sums[0], grad_sums[1] if len(grad_sums) > 1 else None
     batch, _, channels, parts = sums.shape
     sizes = channels, batch, parts, 0 if more is None else more.shape[3], _PARTS_PER_STEP
-    launch(backward_kernel, channels, affine, affine, sums, more, shared, terms, *gradients, *sizes)
+    launch(
+        batch_norm_backward_kernel,
+        channels,
+        affine,
+        affine,
+        sums,
+        more,
+        shared,
+        terms,
+        *gradients,
+        *sizes,
+    )

@@ -44,7 +44,7 @@ def _own_channels(weights, sharing, affine, channels, SHARING: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["batch"])
-def forward_kernel(
+def gate_kernel(
     weights, sharing, per_energy, affine, energy, gated, batch, channels, IMAGES: tl.constexpr,
     SHARING: tl.constexpr,
 ):  # fmt: skip
@@ -62,7 +62,7 @@ def forward_kernel(
 
 
 @triton.jit(do_not_specialize=["batch", "parts"])
-def backward_kernel(
+def gate_backward_kernel(
     weights, sharing, per_energy, affine, energy, grad_sums, sums, grad_energy, grad_weights, batch,
     channels, parts, IMAGES: tl.constexpr, SHARING: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
@@ -107,7 +107,7 @@ def forward(
     gated: Tensor,
 ) -> None:
     arguments = weights, sharing, per_energy, affine, energy, gated, *energy.shape, *_tile(sharing)
-    launch(forward_kernel, weights.shape[0], energy, *arguments)
+    launch(gate_kernel, weights.shape[0], energy, *arguments)
 
 
 def backward(
@@ -121,4 +121,4 @@ def backward(
 ) -> None:
     arguments = weights, sharing, per_energy, affine, energy, grad_sums, *gradients
     sizes = *energy.shape, grad_sums.shape[3], *_tile(sharing), _PARTS_PER_STEP
-    launch(backward_kernel, weights.shape[0], energy, *arguments, *sizes)
+    launch(gate_backward_kernel, weights.shape[0], energy, *arguments, *sizes)

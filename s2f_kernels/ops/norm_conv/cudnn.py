@@ -4,7 +4,7 @@ A program owns a tile of rows, pixels and channels, as in norm_relu/triton.py.
 
     y = conv3×3(the sources, each as clamp(x·scale + shift, low, high), joined along the channels)
 
-`moments_kernel` then sums y and y² for the next BatchNorm. Backward, `gradient_kernel` writes
+One kernel then sums y and y² for the next BatchNorm. Backward, another writes
 grad + constant + slope·y, the gradient with BatchNorm's share, for cuDNN to read.
 
 It saves passes over memory: every source is activated straight into one shared buffer, so nothing
@@ -31,13 +31,15 @@ from s2f_kernels.ops.tiles import (
     moments_along,
     store_parts,
 )
-from s2f_kernels.precision import allows_tf32
+from s2f_kernels.precision import allows_tf32, overrules_torch
 
 _GEOMETRY = (1, 1), (1, 1), (1, 1), False, (0, 0), 1  # stride, padding, dilation, ..., groups
 
 
 @triton.jit
-def moments_kernel(out, strides, moments, all_parts, channels, height, width, TILE: tl.constexpr):
+def conv_moments_kernel(
+    out, strides, moments, all_parts, channels, height, width, TILE: tl.constexpr
+):
     b, c, top, end, x, part, parts = own_tile(channels, height, width, TILE)
     mean = tl.full((TILE[1], TILE[2]), 0, tl.float32)
     squares = tl.full((TILE[1], TILE[2]), 0, tl.float32)
@@ -49,7 +51,7 @@ def moments_kernel(out, strides, moments, all_parts, channels, height, width, TI
 
 
 @triton.jit
-def gradient_kernel(
+def conv_gradient_kernel(
     grad, grad_strides, out, out_strides, terms, total, total_strides, channels, height, width,
     TILE: tl.constexpr,
 ):  # fmt: skip
@@ -94,7 +96,7 @@ def forward(
     programs, per_image = tile_counts(y)
     moments = empty_moments(y, len(y) * per_image)
     arguments = y, y.stride(), moments, len(y) * per_image, *y.shape[1:]
-    launch(moments_kernel, programs, y, *arguments, **TILE)
+    launch(conv_moments_kernel, programs, y, *arguments, **TILE)
     return y, moments
 
 
@@ -105,7 +107,7 @@ def _whole(gradient: OutputGradient) -> tuple[Tensor, float]:
         return _for_cudnn(grad, grad.dtype), 1.0
     total = empty_channels_last(grad, *grad.shape)
     arguments = *gradient_arguments(gradient), total, total.stride(), *grad.shape[1:]
-    launch(gradient_kernel, tile_counts(grad)[0], grad, *arguments, **TILE)
+    launch(conv_gradient_kernel, tile_counts(grad)[0], grad, *arguments, **TILE)
     return total, 1 / DITHER.value
 
 
@@ -117,9 +119,13 @@ def backward(
     grad_weight: Tensor | None,
 ) -> list[tuple[Tensor | None, Tensor | None]]:
     grad, factor = _whole(gradient)
-    operands = grad, _activate(sources, grad.dtype), _for_cudnn(weight, grad.dtype), None
+    operands = [grad, _activate(sources, grad.dtype), _for_cudnn(weight, grad.dtype)]
+    if grad.dtype == torch.float32 and overrules_torch():  # this call cannot be told to avoid TF32
+        operands = [operand.double() for operand in operands]
     wanted = needs_sources, grad_weight is not None, False
-    grad_joined, by_weight, _ = torch.ops.aten.convolution_backward(*operands, *_GEOMETRY, wanted)
+    grad_joined, by_weight, _ = torch.ops.aten.convolution_backward(
+        *operands, None, *_GEOMETRY, wanted
+    )
     if grad_weight is not None:
         grad_weight.copy_(by_weight).mul_(factor)
     if not needs_sources:

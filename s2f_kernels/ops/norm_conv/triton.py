@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from s2f_kernels.ops.norm_conv import cudnn, tunings
-from s2f_kernels.ops.norm_conv.triton_kernels import backward_kernel, forward_kernel
+from s2f_kernels.ops.norm_conv.triton_kernels import conv_backward_kernel, conv_kernel
 from s2f_kernels.ops.norm_relu.triton import average
 from s2f_kernels.ops.operands import Activated, OutputGradient, empty_channels_last
 from s2f_kernels.ops.tiles import (
@@ -91,7 +91,7 @@ def _convolve(
                 results = empty_channels_last(out, batch, layer[1], height, width), None, None
             xs, affines, _, _ = zip(*own, strict=True)
             launch(
-                forward_kernel, programs, x, xs, *x.stride()[::2], affines,
+                conv_kernel, programs, x, xs, *x.stride()[::2], affines,
                 tuple(map(affine_step, own)), weight, start * channels, earlier, *results,
                 height, width, rows, batch * parts, layer, (*tuning[:2], depth), bounds_of(after),
                 **tuning.options(),
@@ -102,7 +102,7 @@ def _convolve(
     kind = layer, len(sources), with_moments, bounds_of(after), out.dtype, weight.dtype
     outputs = padded(layer[1], _SMALLEST_TILE)
     tuning = first_fitting(
-        (forward_kernel, x.get_device(), alignments(x), kind),
+        (conv_kernel, x.get_device(), alignments(x), kind),
         lambda: tunings.forward(layer[5], hopper, depth, outputs, len(sources)),
         run,
     )
@@ -163,15 +163,16 @@ def backward(
                 launches = [(grad_x, sums, None), (None, None, weight_parts)]
             for outputs in launches:
                 launch(
-                    backward_kernel, programs, x, x, *x.stride()[::2], affine, affine_step(source),
-                    weight, index * channels, grad, y, terms, *outputs, height, width, rows,
-                    layer, (*tuning[:2], depth), inputs, **tuning.options(),
+                    conv_backward_kernel, programs, x, x, *x.stride()[::2], affine,
+                    affine_step(source), weight, index * channels, grad, y, terms, *outputs,
+                    height, width, rows, layer, (*tuning[:2], depth), inputs,
+                    **tuning.options(),
                 )  # fmt: skip
         return results, weight_parts
 
     kind = layer, inputs, y is None, needs_sources, grad_weight is None, grad.dtype, weight.dtype
     tuning = first_fitting(
-        (backward_kernel, first.get_device(), alignments(first), kind),
+        (conv_backward_kernel, first.get_device(), alignments(first), kind),
         lambda: tunings.backward(layer[5], hopper, depth, padded(channels, _SMALLEST_TILE)),
         run,
     )

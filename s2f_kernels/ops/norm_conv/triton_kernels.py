@@ -62,7 +62,7 @@ def _taps(weight, o, c, dy, dx, mask, STRIDES: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["first_channel", "height", "band_rows", "all_parts"])
-def forward_kernel(
+def conv_kernel(
     sources, image_step, row_step, affines, affine_steps, weight, first_channel, earlier, out,
     moments, after, height, width, band_rows, all_parts, LAYER: tl.constexpr,
     TUNING: tl.constexpr, AFTER_BOUNDS: tl.constexpr,
@@ -133,7 +133,7 @@ def forward_kernel(
 
 
 @triton.jit(do_not_specialize=["height", "band_rows", "first_channel"])
-def backward_kernel(
+def conv_backward_kernel(
     source, image_step, row_step, affine, affine_step, weight, first_channel, grad, out, terms,
     grad_x, sums, weight_parts, height, width, band_rows, LAYER: tl.constexpr,
     TUNING: tl.constexpr, INPUTS: tl.constexpr,

@@ -61,7 +61,7 @@ def tile_counts(x: Tensor) -> tuple[int, int]:
 
 
 @triton.jit
-def forward_kernel(
+def norm_relu_kernel(
     raw, strides, affine, affine_step, out, out_strides, channels, height, width,
     BOUNDS: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
@@ -84,7 +84,7 @@ def forward_kernel(
 
 
 @triton.jit
-def backward_kernel(
+def norm_relu_backward_kernel(
     raw, strides, affine, affine_step, grad, grad_strides, terms, grad_x, grad_x_strides, sums,
     channels, height, width, factor, BOUNDS: tl.constexpr, POOL: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
@@ -120,7 +120,7 @@ def backward_kernel(
 def average(source: Activated, window: tuple[int, int], out: Tensor) -> None:
     x = source.x
     arguments = x, x.stride(), source.affine, affine_step(source), out, out.stride(), *x.shape[1:]
-    launch(forward_kernel, tile_counts(out)[0], x, *arguments, bounds_of(source), window, **TILE)
+    launch(norm_relu_kernel, tile_counts(out)[0], x, *arguments, bounds_of(source), window, **TILE)
 
 
 def forward(source: Activated, pool: bool, out: Tensor) -> None:
@@ -141,7 +141,7 @@ def backward(
     shape, (programs, parts) = x.shape, tile_counts(x)
     sums = x.new_empty((shape[0], 2, shape[1], parts), dtype=torch.float32) if with_sums else None
     launch(
-        backward_kernel, programs, x, x, x.stride(), source.affine, affine_step(source),
+        norm_relu_backward_kernel, programs, x, x, x.stride(), source.affine, affine_step(source),
         grad, grad.stride(), terms, grad_x, None if grad_x is None else grad_x.stride(), sums,
         *shape[1:], factor / 9 if pool else factor, bounds_of(source), pool, **TILE, **NO_SPILLS,
     )  # fmt: skip

@@ -56,7 +56,7 @@ def _tile(index, PATCH: tl.constexpr):
 
 
 @triton.jit
-def score_kernel(
+def patch_score_kernel(
     images, layout, table, origins, origin_strides, count, tiles, scores, all_inside,
     PATCH: tl.constexpr,
 ):  # fmt: skip
@@ -98,7 +98,7 @@ def _key(score):
 
 
 @triton.jit
-def gather_kernel(
+def patch_gather_kernel(
     images, layout, table, origins, origin_strides, count, tiles, scores, views, chosen, channels,
     PATCH: tl.constexpr, GRID: tl.constexpr, DESCEND: tl.constexpr,
 ):  # fmt: skip
@@ -154,7 +154,7 @@ def _score(batches: list[Tensor], origins: Tensor, patch: int) -> tuple[Any, ...
     # Triton compiles anew for each pattern of sizes divisible by 16; a table needs none of them.
     layout = layouts[0] if table is None else None
     common = first, layout, table, origins, origins.stride(), origins.shape[1], tiles, scores
-    launch(score_kernel, scores.numel(), first, *common, all_inside, PATCH=patch, **NO_SPILLS)
+    launch(patch_score_kernel, scores.numel(), first, *common, all_inside, PATCH=patch, **NO_SPILLS)
     if all_inside is not None:
         torch._assert_async(all_inside, "origins must lie inside their image")
     return common
@@ -170,4 +170,6 @@ def smash(
     common = _score(batches, origins, patch)
     constants = {"PATCH": patch, "GRID": views.shape[3] // patch, "DESCEND": descend}
     programs = origins.shape[0] * origins.shape[1]
-    launch(gather_kernel, programs, views, *common, views, chosen, views.shape[2], **constants)
+    launch(
+        patch_gather_kernel, programs, views, *common, views, chosen, views.shape[2], **constants
+    )

@@ -42,7 +42,7 @@ def _load(address, mask):
 
 
 @triton.jit
-def weigh_kernel(
+def spectrum_weigh_kernel(
     half, strides, weights, scale, energy, channels, per_group, height, width, BINS: tl.constexpr
 ):
     """A program owns a plane."""
@@ -58,7 +58,7 @@ def weigh_kernel(
 
 
 @triton.jit(do_not_specialize=["batch"])
-def phases_kernel(
+def spectrum_phases_kernel(
     half, strides, weights, scale, grad, grad_weights, batch, channels, per_group, height, width,
     PLANES: tl.constexpr, BINS: tl.constexpr,
 ):  # fmt: skip
@@ -100,7 +100,7 @@ def _common(
 
 def weigh(half: Tensor, weights: Tensor, scale: float) -> Tensor:
     energy, (inputs, sizes) = weights.new_empty(half.shape[:2]), _common(half, weights, scale)
-    launch(weigh_kernel, energy.numel(), weights, *inputs, energy, *sizes, _BINS)
+    launch(spectrum_weigh_kernel, energy.numel(), weights, *inputs, energy, *sizes, _BINS)
     return energy
 
 
@@ -111,5 +111,5 @@ def to_phases(
     grad_weights = torch.empty_like(weights) if needs_weights else None
     programs = len(weights) * blocks(half.shape[2] * half.shape[3], _BINS_ACROSS_PLANES)
     arguments = *inputs, grad.contiguous(), grad_weights, len(half), *sizes
-    launch(phases_kernel, programs, weights, *arguments, _PLANES, _BINS_ACROSS_PLANES)
+    launch(spectrum_phases_kernel, programs, weights, *arguments, _PLANES, _BINS_ACROSS_PLANES)
     return grad_weights

@@ -42,7 +42,7 @@ def _inside(y, x, height, width):
 
 
 @triton.jit
-def forward_kernel(image, strides, out, channels, height, width, RUN: tl.constexpr):
+def srm_kernel(image, strides, out, channels, height, width, RUN: tl.constexpr):
     b, c, y, x, plane, area, pixel = _pixels(channels, height, width, RUN)
     centre = load(image, strides, b, c, y, x, y < height)
     # Filters multiply differences from the centre, so that smooth regions lose no digits.
@@ -63,7 +63,7 @@ def forward_kernel(image, strides, out, channels, height, width, RUN: tl.constex
 
 
 @triton.jit
-def backward_kernel(grad, strides, grad_x, poison, channels, height, width, RUN: tl.constexpr):
+def srm_backward_kernel(grad, strides, grad_x, poison, channels, height, width, RUN: tl.constexpr):
     b, c, y, x, plane, area, pixel = _pixels(channels, height, width, RUN)
     first = at(grad, strides, b, c * FILTERS, y, x)
     by_filter, by_row = tl.cast(strides[1], tl.int64), tl.cast(strides[2], tl.int64)
@@ -87,12 +87,12 @@ def _programs(x: Tensor, run: int) -> int:
 
 def forward(x: Tensor, out: Tensor) -> None:
     run = _FORWARD_RUN
-    launch(forward_kernel, _programs(x, run), x, x, x.stride(), out, *x.shape[1:], RUN=run)
+    launch(srm_kernel, _programs(x, run), x, x, x.stride(), out, *x.shape[1:], RUN=run)
 
 
 def backward(grad: Tensor, grad_x: Tensor) -> None:
     run, poison = _BACKWARD_RUN, grad_x.new_empty(grad_x.shape)
     arguments = grad, grad.stride(), grad_x, poison, *grad_x.shape[1:]
-    launch(backward_kernel, _programs(grad_x, run), grad, *arguments, RUN=run)
+    launch(srm_backward_kernel, _programs(grad_x, run), grad, *arguments, RUN=run)
     # A NaN reaches all 5×5 pixels, as in a dense conv, without loading 572 zero taps.
     grad_x += F.avg_pool2d(poison, 5, stride=1, padding=2)

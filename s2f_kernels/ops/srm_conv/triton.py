@@ -16,8 +16,8 @@ from torch import Tensor
 from s2f_kernels.ops.operands import OutputGradient
 from s2f_kernels.ops.srm.reference import WEIGHT
 from s2f_kernels.ops.srm_conv.triton_input import grad_input as grad_input
-from s2f_kernels.ops.srm_conv.triton_kernels import forward_kernel, grad_taps_kernel
-from s2f_kernels.ops.srm_conv.triton_taps import prepare_kernel, unfold_kernel
+from s2f_kernels.ops.srm_conv.triton_kernels import stem_grad_taps_kernel, stem_kernel
+from s2f_kernels.ops.srm_conv.triton_taps import stem_prepare_kernel, stem_unfold_kernel
 from s2f_kernels.ops.tiles import (
     NO_SPILLS,
     blocks,
@@ -109,7 +109,7 @@ def _prepare(
         folds, bank = 9 * groups * blocks(form[1], 8) * span, _bank(x)
         taps = x.new_empty((matrices, arithmetic.parts, 256, 32 * span), dtype=arithmetic.factors)
     launch(
-        prepare_kernel, folds + batch * groups * tiles, x,
+        stem_prepare_kernel, folds + batch * groups * tiles, x,
         x, x.stride(), packed, weight, bank, taps, height, width, pitch, folds, form,
         *arithmetic[3:], _PACKED_TILE, num_stages=1, **NO_SPILLS,
     )  # fmt: skip
@@ -146,7 +146,7 @@ def forward(
         shares = _shares(x, arithmetic.span, tuning.run, _FORWARD_SLOTS)
         moments = empty_moments(y, _FORWARD_SLOTS * shares) if with_moments else None
         launch(
-            forward_kernel, _FORWARD_SLOTS * shares * blocks(outputs, 32), x, packed, taps, bias,
+            stem_kernel, _FORWARD_SLOTS * shares * blocks(outputs, 32), x, packed, taps, bias,
             y, y.stride(), moments, batch, height, width, packed.shape[3], shares, form,
             *arithmetic[3:], _FORWARD_SLOTS, *tuning[:2], **tuning.options(),
         )  # fmt: skip
@@ -154,7 +154,7 @@ def forward(
 
     wide = width > _FORWARD[1].run * arithmetic.span + 2 * arithmetic.span and arithmetic.span == 2
     kind = form, arithmetic, y.dtype, bias is None, with_moments, wide, alignments(y)
-    key = forward_kernel, x.get_device(), kind
+    key = stem_kernel, x.get_device(), kind
     return run(_first_fitting(key, _FORWARD if wide else _FORWARD[1:], run), launch)
 
 
@@ -172,7 +172,7 @@ def grad_weight(
         shares = _shares(x, arithmetic.span, tuning.run, _GRADIENT_SLOTS)
         by_share = out.new_empty((shares, _GRADIENT_SLOTS, matrices, 256, 32 * arithmetic.span))
         launch(
-            grad_taps_kernel, shares * _GRADIENT_SLOTS * matrices, x, packed,
+            stem_grad_taps_kernel, shares * _GRADIENT_SLOTS * matrices, x, packed,
             *gradient_arguments(gradient), by_share, batch, height, width, packed.shape[3], shares,
             form, *arithmetic[3:], _GRADIENT_SLOTS, tuning.run, **tuning.options(),
         )  # fmt: skip
@@ -180,10 +180,12 @@ def grad_weight(
 
     kind = form, arithmetic, grad.dtype, gradient.y is None, alignments(grad)
     tunings = _GRADIENT if (arithmetic.span, arithmetic.parts) == (2, 1) else _GRADIENT[1:]
-    by_share = run(_first_fitting((grad_taps_kernel, x.get_device(), kind), tunings, run), launch)
+    by_share = run(
+        _first_fitting((stem_grad_taps_kernel, x.get_device(), kind), tunings, run), launch
+    )
     arguments = by_share.sum(0), _bank(x), out, height, width, form, _GRADIENT_SLOTS
     launch(
-        unfold_kernel,
+        stem_unfold_kernel,
         9 * packed.shape[1] * blocks(outputs, 8),
         x,
         *arguments,

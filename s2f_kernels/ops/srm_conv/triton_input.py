@@ -37,7 +37,7 @@ def _edge_class(i, size):
 
 
 @triton.jit
-def grad_input_kernel(
+def stem_grad_input_kernel(
     grad, grad_strides, out, out_strides, terms, taps, grad_x, grad_x_strides, channels, outputs,
     height, width, RUN: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
@@ -72,4 +72,4 @@ def grad_input(gradient: OutputGradient, taps: Tensor, grad_x: Tensor) -> None:
     sizes = channels, *gradient.grad.shape[1:], _RUN, _INPUTS, _OUTPUTS
     arguments = *gradient_arguments(gradient), taps, grad_x, grad_x.stride(), *sizes
     programs = batch * height * blocks(width, _RUN) * blocks(channels, _INPUTS)
-    launch(grad_input_kernel, programs, grad_x, *arguments, num_warps=_WARPS, num_stages=1)
+    launch(stem_grad_input_kernel, programs, grad_x, *arguments, num_warps=_WARPS, num_stages=1)

@@ -102,7 +102,7 @@ def _tile_moments(result, valid, dtype: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["batch", "height", "shares"])
-def forward_kernel(
+def stem_kernel(
     packed, taps, bias, out, out_strides, moments, batch, height, width, pitch, shares,
     FORM: tl.constexpr, PARTS: tl.constexpr, PRECISION: tl.constexpr, SLOTS: tl.constexpr,
     RUN: tl.constexpr, DEPTH: tl.constexpr,
@@ -148,7 +148,7 @@ def forward_kernel(
 
 
 @triton.jit(do_not_specialize=["batch", "height", "shares"])
-def grad_taps_kernel(
+def stem_grad_taps_kernel(
     packed, grad, grad_strides, out, out_strides, terms, by_share, batch, height, width, pitch,
     shares, FORM: tl.constexpr, PARTS: tl.constexpr, PRECISION: tl.constexpr, SLOTS: tl.constexpr,
     RUN: tl.constexpr,

@@ -134,7 +134,7 @@ def _pack(job, image, strides, packed, height, width, pitch, FORM, TILE: tl.cons
 
 
 @triton.jit(do_not_specialize=["height", "width", "folds"])
-def prepare_kernel(
+def stem_prepare_kernel(
     image, strides, packed, weight, bank, taps, height, width, pitch, folds, FORM: tl.constexpr,
     PARTS: tl.constexpr, PRECISION: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
@@ -147,7 +147,7 @@ def prepare_kernel(
 
 
 @triton.jit(do_not_specialize=["height", "width"])
-def unfold_kernel(
+def stem_unfold_kernel(
     by_slot, bank, grad_weight, height, width, FORM: tl.constexpr, SLOTS: tl.constexpr
 ):
     """The transpose of _fold. A program owns eight outputs of one group and tap of the conv."""
