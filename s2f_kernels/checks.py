@@ -10,6 +10,10 @@ FLOATING = (*NARROW, torch.float64)
 PIXELS = (torch.uint8, *FLOATING)
 
 
+class UnusableImageError(ValueError):
+    """The fault lies with this one image, so a job can go on without it."""
+
+
 def check_tensor(
     name: str,
     value: Tensor,
@@ -47,6 +51,6 @@ def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
 
 def check_fits(height: int, width: int, patch: int, name: str = "the image") -> None:
     if height < patch or width < patch:
-        raise ValueError(
+        raise UnusableImageError(
             f"{name} is {height}×{width} (height×width), smaller than a {patch}×{patch} patch"
         )

@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from s2f_kernels.checks import UnusableImageError
+
 # TIFF's tags.
 _SUBFILE, _BITS, _PHOTOMETRIC, _MAX_SAMPLE, _PLANAR, _COLOUR_MAP = 254, 258, 262, 281, 284, 320
 _INK_SET, _SAMPLE_FORMAT, _SIGNED_MAX_SAMPLE, _SUBSAMPLING, _DNG = 332, 339, 341, 530, 50706
@@ -22,8 +24,13 @@ def from_pillow(image: Image.Image) -> Tensor:
 
     Nothing is rotated or profiled. Raises ValueError where the scale of the samples is unknown.
     """
+    return rgb_tensor(as_rgb(image))
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    """The half of `from_pillow` that decodes, and so can fail for the file's sake."""
     if image.mode == "F":
-        raise ValueError(f"floating-point pixels have no defined range; {_CONVERT}")
+        raise UnusableImageError(f"floating-point pixels have no defined range; {_CONVERT}")
     tags = getattr(image, "tag_v2", {})
     if tags:
         _check_tiff(image, tags)
@@ -38,33 +45,53 @@ def from_pillow(image: Image.Image) -> Tensor:
         image.paste(clear, mask=clear)
     elif image.mode != "RGB":
         image = image.convert("RGB")
-    # Pillow holds four bytes a pixel. Copying its rows whole is several times faster than
-    # numpy.array(image), which packs them and then copies twice.
+    return image
+
+
+def rgb_tensor(image: Image.Image) -> Tensor:
+    """Pillow holds four bytes a pixel, and copies whole rows into memory that it shares with us.
+
+    Its public ways to a writable array copy twice, and take more than twice as long.
+    """
     pixels = np.empty((image.height, image.width, 4), np.uint8)
-    Image.fromarray(pixels).im.paste(image.im, (0, 0, *image.size))
+    if pixels.size:
+        # The corners start wrong, so they come out right only if the rows reached our memory.
+        corners = image.getpixel((0, 0)), image.getpixel((image.width - 1, image.height - 1))
+        first, last = pixels[0, 0, :3], pixels[-1, -1, :3]
+        first[:], last[:] = ~np.array(corners, np.uint8)
+        Image.fromarray(pixels).im.paste(image.im, (0, 0, *image.size))
+        if (tuple(first.tolist()), tuple(last.tolist())) != corners:
+            raise RuntimeError(
+                f"Pillow {Image.__version__} does not copy pixels as s2f-kernels expects: "
+                "upgrade s2f-kernels, or install Pillow 13"
+            )
     return torch.from_numpy(pixels[..., :3].transpose(2, 0, 1))
 
 
 def _check_tiff(image: Any, tags: Any) -> None:
     """What Pillow would decode without complaint, to other pixels than the picture's."""
     if _DNG in tags:
-        raise ValueError("a camera's raw file (DNG), not a finished picture; develop it first")
+        raise UnusableImageError(
+            "a camera's raw file (DNG), not a finished picture; develop it first"
+        )
     if tags.get(_SUBFILE, 0) & 1:
-        raise ValueError("its first image is only a thumbnail, as in a camera's raw file")
+        raise UnusableImageError("its first image is only a thumbnail, as in a camera's raw file")
     if _largest(tags, _SAMPLE_FORMAT) == 2 and not _declared_bits(tags):
         bits = _largest(tags, _BITS)
-        raise ValueError(f"signed {bits}-bit integers have no defined range; {_CONVERT}")
+        raise UnusableImageError(f"signed {bits}-bit integers have no defined range; {_CONVERT}")
     if _PHOTOMETRIC not in tags and len(image.getbands()) == 1:
-        raise ValueError("the file does not say whether 0 is black or white")
+        raise UnusableImageError("the file does not say whether 0 is black or white")
     if tags.get(_INK_SET, 1) != 1:
-        raise ValueError("its inks are not CMYK")
+        raise UnusableImageError("its inks are not CMYK")
     if image.mode in ("P", "PA") and 0 < _largest(tags, _COLOUR_MAP) < 256:
-        raise ValueError("its 16-bit palette holds only 8-bit values, so their scale is unknown")
+        raise UnusableImageError(
+            "its 16-bit palette holds only 8-bit values, so their scale is unknown"
+        )
     if image.mode == "YCbCr" and tuple(tags.get(_SUBSAMPLING, (2, 2))) != (1, 1):
-        raise ValueError("Pillow cannot read uncompressed YCbCr that is subsampled")
+        raise UnusableImageError("Pillow cannot read uncompressed YCbCr that is subsampled")
     deep_planes = tags.get(_PLANAR) == 2 and _largest(tags, _BITS) == 16
     if deep_planes and any(";16" not in tile.args[0] for tile in image.tile):
-        raise ValueError("this Pillow cannot read planes of 16 bits; upgrade it")
+        raise UnusableImageError("this Pillow cannot read planes of 16 bits; upgrade it")
 
 
 def _largest(tags: Any, tag: int) -> int:
@@ -104,7 +131,7 @@ def _from_deep_grey(image: Image.Image, tags: Any) -> Image.Image:
     """Pillow's own conversion would clip these samples to white."""
     stated, declared = _stated_bits(image, tags) or 16, _declared_bits(tags)
     if image.mode == "I" and image.format != "PPM" and not declared:
-        raise ValueError(f"32-bit integers have no defined range; {_CONVERT}")
+        raise UnusableImageError(f"32-bit integers have no defined range; {_CONVERT}")
     samples = np.asarray(image)
     if samples.dtype == np.int32 and _largest(tags, _SAMPLE_FORMAT) != 2:
         samples = samples.view(np.uint32)
@@ -145,7 +172,9 @@ def _low_bytes(image: Any) -> np.ndarray:
 
     planes = getattr(image, "tag_v2", {}).get(_PLANAR) == 2
     if not image.tile or (planes and image.tile[0].codec_name == "libtiff"):
-        raise ValueError(f"Pillow drops the low bits that this 16-bit picture needs; {_CONVERT}")
+        raise UnusableImageError(
+            f"Pillow drops the low bits that this 16-bit picture needs; {_CONVERT}"
+        )
     image.fp.seek(0)
     again = type(image)(image.fp)
     again.seek(image.tell())
@@ -155,13 +184,13 @@ def _low_bytes(image: Any) -> np.ndarray:
 
 def _high_bytes(samples: np.ndarray, bits: int) -> np.ndarray:
     if samples.min() < 0 or int(samples.max()) >> bits:
-        raise ValueError(f"its samples exceed the {bits} bits that it declares; {_CONVERT}")
+        raise UnusableImageError(f"its samples exceed the {bits} bits that it declares; {_CONVERT}")
     return (samples >> (bits - 8)).astype(np.uint8)
 
 
 def _check_not_dim(highest_byte: int) -> None:
     if highest_byte < 2 ** (_DEEPEST_SENSOR - 8):
-        raise ValueError(
+        raise UnusableImageError(
             f"its 16-bit samples use at most {_DEEPEST_SENSOR} bits, and it declares no depth: it "
             f"may be very dark, or unscaled 8- to {_DEEPEST_SENSOR}-bit data; {_CONVERT}"
         )

@@ -18,6 +18,7 @@ from s2fnet.data.splits import TRAINING, VALIDATION
 from s2fnet.models.networks import S2FNet
 from s2fnet.plots import check_figure_path, save_figure
 from s2fnet.plots.patches import plot_patches
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.settings import SEED, PathLike
 from s2fnet.scoring.files import score
@@ -70,7 +71,7 @@ def run_demo(
         for batch in score(trainer.model, held_out.paths, monitor=monitor):
             logits[batch.indices] = batch.data.numpy()
         if np.isnan(logits).all():
-            raise ValueError(f"{data}: none of the held-out images can be used")
+            raise InputError(f"{data}: none of the held-out images can be used")
         if data is not None:
             example = Path(held_out.paths[np.flatnonzero(~np.isnan(logits))[0]])
         save_figure(plot_patches(example, model.transform(SEED)), picture)
@@ -107,7 +108,7 @@ def _split(images: Labelled, root: PathLike) -> tuple[Labelled, Labelled]:
     for label in (REAL, FAKE):
         members = random.permutation(np.flatnonzero(images.labels == label)).tolist()
         if len(members) < 2:
-            raise ValueError(f"{root}: the demo needs at least two real and two fake images")
+            raise InputError(f"{root}: the demo needs at least two real and two fake images")
         count = min(max(len(members) // 5, 1), _MOST_HELD_OUT)
         held_out += members[:count]
         training += members[count:][: _STEPS * _BATCH_SIZE]
@@ -135,7 +136,7 @@ def _train(trainer: Trainer, images: Labelled, monitor: Monitor) -> Batches:
                 learned.append((batch.data, labels))
             if len(learned) == _STEPS:
                 return learned
-    raise ValueError(f"{trainer.recipe.train_root}: none of the images can be used")
+    raise InputError(f"{trainer.recipe.train_root}: none of the images can be used")
 
 
 def _time_step(trainer: Trainer, views: Tensor, labels: np.ndarray, monitor: Monitor) -> float:

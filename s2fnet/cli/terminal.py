@@ -13,12 +13,13 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Column, Table
 
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import Monitor
 from s2fnet.runtime.text import printable
 
 FAILURE, USAGE = 1, 2
 
-_MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+_MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.EAGAIN, errno.EMFILE)
 _REDRAW_SECONDS, _LOG_SECONDS = 0.2, 30.0
 
 out, err = (
@@ -143,10 +144,12 @@ def terminal(bar: bool = True) -> Iterator[Terminal]:
     except BrokenPipeError:
         raise  # Typer ends quietly, as `| head` expects
     except OSError as error:
+        if type(error) is OSError and error.errno is None:  # a library's, not the system's
+            raise
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         is_failure = error.errno in _MACHINE_FAULTS or isinstance(error, ChildProcessError)
         fail(message, code=FAILURE if is_failure else USAGE)
-    except ValueError as error:
+    except InputError as error:
         fail(str(error))
     except ArithmeticError as error:  # a result that is not finite, or a kernel that is wrong
         fail(str(error), code=FAILURE)

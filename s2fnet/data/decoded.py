@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from s2fnet.data.batch import Batch
-from s2fnet.data.strong import BLOCK
+from s2fnet.data.codecs import BLOCK
 from s2fnet.runtime.monitor import Monitor
 
 

@@ -1,6 +1,5 @@
 """Compression, blur and downsampling of uint8 [3,H,W]: augmentation, and tests of robustness."""
 
-import io
 from collections.abc import Callable
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from s2f_kernels.pixels import from_pillow
 from s2fnet.data.batch import Transform
-from s2fnet.data.images import read_image
+from s2fnet.data.codecs import compressed
 from s2fnet.runtime.settings import parse_degradation
 
 _CHANCE = 0.1
@@ -21,9 +20,7 @@ def to_pillow(pixels: Tensor) -> Image.Image:
 
 
 def _compressed(pixels: Tensor, file_format: str, quality: float) -> Tensor:
-    file = io.BytesIO()
-    to_pillow(pixels).save(file, file_format, quality=int(quality))
-    return read_image(file.getvalue())
+    return from_pillow(compressed(to_pillow(pixels), file_format, quality=int(quality)))
 
 
 def jpeg(pixels: Tensor, quality: float) -> Tensor:

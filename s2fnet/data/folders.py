@@ -11,6 +11,7 @@ from typing import IO
 from s2fnet.data.archives import archive_around, archive_stem, is_clutter, list_archive
 from s2fnet.data.images import SUFFIXES, cause_of, is_image
 from s2fnet.data.paths import Entry, Paths
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import PathLike
 from s2fnet.runtime.text import as_text
 
@@ -117,7 +118,7 @@ def _extend(paths: Paths, entries: Iterable[str | Entry], if_empty: str) -> None
     for entry in entries:
         paths.append(entry)
     if len(paths) == before:
-        raise ValueError(if_empty)
+        raise InputError(if_empty)
 
 
 def _expand(path: str, members: _Members) -> Iterable[str | Entry]:
@@ -171,7 +172,7 @@ def _read_list(source: PathLike) -> Iterator[str]:
                 if line.strip():
                     yield _as_meant(line.removesuffix("\n"))
         except UnicodeError:
-            raise ValueError(f"{source}: not a text file with one path on each line") from None
+            raise InputError(f"{source}: not a text file with one path on each line") from None
 
 
 def _as_meant(line: str) -> str:

@@ -13,7 +13,9 @@ from typing import IO, Any
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from torch import Tensor
 
-from s2f_kernels.pixels import from_pillow
+from s2f_kernels.checks import UnusableImageError
+from s2f_kernels.pixels import as_rgb, rgb_tensor
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import PathLike
 
 MAX_PIXELS = 256_000_000
@@ -54,7 +56,7 @@ os.register_at_fork(
 )
 
 
-class ImageError(ValueError):
+class ImageError(InputError):
     """A file that holds no usable image."""
 
     def __init__(self, path: str, cause: str) -> None:
@@ -63,6 +65,15 @@ class ImageError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.path}: {self.cause}"
+
+
+@contextmanager
+def blamed_on(name: str) -> Iterator[None]:
+    """Names the image that a transform refuses. Any other error is not the image's fault."""
+    try:
+        yield
+    except UnusableImageError as error:
+        raise ImageError(name, str(error)) from None
 
 
 def read_image(path: PathLike | Encoded) -> Tensor:
@@ -108,7 +119,7 @@ def open_file(path: str) -> IO[bytes]:
 
 
 @contextmanager
-def _raised_limits() -> Iterator[None]:
+def raised_limits() -> Iterator[None]:
     """Pillow's limits refuse a 200 MP photo and a generator's workflow text, and are global."""
     with _RAISING_LIMITS:
         pixels, text = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
@@ -121,7 +132,7 @@ def _raised_limits() -> Iterator[None]:
 
 
 def read_header(file: IO[bytes]) -> Image.Image:
-    with suppress(UnidentifiedImageError), _raised_limits():
+    with suppress(UnidentifiedImageError), raised_limits():
         return Image.open(file, formats=FORMATS)
     # Loaded at first need, so that `make gpu-report` runs in an environment without it.
     from pillow_heif import HeifImageFile, is_supported
@@ -150,11 +161,25 @@ def decode(
     file: IO[bytes], name: str, make_room: Callable[[int], object] = int
 ) -> tuple[Tensor, str]:
     """A file's pixels, and the name of its format. `make_room` first hears how many there are."""
-    start = file.read(16)
+    with _decoding(name, b""):
+        start = file.read(16)
     if cause := _refusal(start) if start else "the file is empty":
         raise ImageError(name, cause)
+    with _decoding(name, start), _RAISING_LIMITS:
+        header, usual_limit = read_header(file), Image.MAX_IMAGE_PIXELS or MAX_PIXELS
+        if (pixels := header.width * header.height) > MAX_PIXELS:
+            raise Image.DecompressionBombError
+    make_room(pixels)
+    with _decoding(name, start):
+        image = _loaded(header, file, is_large=pixels > usual_limit)
+    return rgb_tensor(image), format_of(header)
+
+
+@contextmanager
+def _decoding(name: str, start: bytes) -> Iterator[None]:
+    """Only for the work on a file's own bytes, since any error inside is blamed on the file."""
     try:
-        return _decode(file, make_room)
+        yield
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ImageError(name, f"larger than the limit of {MAX_PIXELS // 10**6} MP") from None
     except UnidentifiedImageError:
@@ -164,20 +189,15 @@ def decode(
         raise ImageError(name, f"cannot be decoded: {cause}") from error
 
 
-def _decode(file: IO[bytes], make_room: Callable[[int], object]) -> tuple[Tensor, str]:
+def _loaded(image: Image.Image, file: IO[bytes], is_large: bool) -> Image.Image:
     """Decodes outside the lock, unless Pillow's decoder looks at a limit again."""
-    with _RAISING_LIMITS:
-        image, usual_limit = read_header(file), Image.MAX_IMAGE_PIXELS or MAX_PIXELS
-    if (pixels := image.width * image.height) > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    make_room(pixels)
-    if image.format != "TIFF" or pixels <= usual_limit:  # or it would warn
+    if image.format != "TIFF" or not is_large:  # or it would warn
         try:
-            return from_pillow(image), format_of(image)
+            return as_rgb(image)
         except Exception:  # perhaps a large AVIF, or a PNG with long text after its pixels
             image = read_header(file)
-    with _raised_limits():
-        return from_pillow(image), format_of(image)
+    with raised_limits():
+        return as_rgb(image)
 
 
 def _refusal(start: bytes) -> str | None:

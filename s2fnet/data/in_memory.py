@@ -13,7 +13,7 @@ from torch import Tensor
 from s2f_kernels.checks import check_tensor
 from s2f_kernels.pixels import from_pillow
 from s2fnet.data.batch import Batch, Examine, Transform
-from s2fnet.data.images import Encoded, read_named
+from s2fnet.data.images import Encoded, blamed_on, read_named
 from s2fnet.runtime.settings import PathLike
 
 ImageLike = PathLike | Encoded | Image | Tensor | np.ndarray
@@ -55,8 +55,6 @@ def _read(
         image = torch.from_numpy(np.require(image, requirements=["C", "W"])).permute(2, 0, 1)
     elif not isinstance(image, Image):
         check_tensor(name, image, (3, "H", "W"), (torch.uint8,))
-    try:
+    with blamed_on(name):
         pixels = from_pillow(image) if isinstance(image, Image) else image
         return transform(pixels), examine(pixels) if examine else None
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None

@@ -11,6 +11,7 @@ from s2fnet.data.classes import CLASS_NAMES, FAKE, REAL, Claim, Claims
 from s2fnet.data.paths import Paths
 from s2fnet.data.splits import Wanted, divide, split_of
 from s2fnet.data.tree import Archive, Files, Folder, Inner, Tree, location_of
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.settings import PathLike
 
@@ -60,7 +61,7 @@ def find_labelled(
     """
     above = (root, *Path(root).resolve().parents)
     if real is not None and location_of(real) in map(location_of, above):
-        raise ValueError(f"{real}: --real must be another folder than the root, and not hold it")
+        raise InputError(f"{real}: --real must be another folder than the root, and not hold it")
     search = _Search(Tree(wanted.archives, real), wanted, monitor, real)
     search.visit(top := search.tree.root(root), _Place())
     if real is not None:
@@ -138,7 +139,7 @@ class _Search:
         if presumed_fake and claim and not claim.paired and folder.name.lower() == "nature":
             is_category = claim.among_others and not is_top
             if not is_category and not any(map(classes.holds_labels, folder.folders)):
-                raise ValueError(
+                raise InputError(
                     f"{folder.path}: cannot tell whether these are real images, as in GenImage, "
                     "or a generator's pictures of nature. Rename the folder"
                 )
@@ -225,13 +226,13 @@ class _Search:
         if all(place.shared for place in places):
             causes = [*self.lacking.values(), *(f"{p}: {c}" for p, c in self.missing.items())]
             unnamed = "no images in folders named 0_real or 1_fake, real or fake, or nature or ai"
-            raise ValueError(causes[0] if causes else f"{root.path}: {unnamed}")
+            raise InputError(causes[0] if causes else f"{root.path}: {unnamed}")
         if self.real is not None and not any(place.shared for place in places):
-            raise ValueError(f"{self.real}: no images to read in the folder given as --real")
+            raise InputError(f"{self.real}: no images to read in the folder given as --real")
         if self.wanted.insists and not self.splits:
-            raise ValueError(f"{root.path}: no split {self.wanted.splits[0]} lies below this root")
+            raise InputError(f"{root.path}: no split {self.wanted.splits[0]} lies below this root")
 
 
 def require_both_classes(images: Labelled, root: PathLike) -> None:
     if missing := {REAL, FAKE} - set(np.unique(images.labels).tolist()):
-        raise ValueError(f"{root}: no {CLASS_NAMES[missing.pop()]} images; both classes are needed")
+        raise InputError(f"{root}: no {CLASS_NAMES[missing.pop()]} images; both classes are needed")

@@ -12,7 +12,7 @@ from torch import Tensor
 from s2fnet.data.archives import Reader
 from s2fnet.data.batch import Batch, Skipped, Transform
 from s2fnet.data.decoded import Decoded
-from s2fnet.data.images import cause_of, decode
+from s2fnet.data.images import ImageError, blamed_on, cause_of, decode
 from s2fnet.data.paths import Entry, Paths
 from s2fnet.data.workers import Bench, default_workers, made_by_workers
 from s2fnet.runtime.devices import CPU
@@ -59,7 +59,7 @@ class Batches:
                 with bench.reading(index) as make_room:
                     try:
                         item, file_format = self._read(index, entry, make_room)
-                    except (OSError, ValueError, MemoryError) as error:
+                    except (ImageError, MemoryError) as error:
                         skipped.append(Skipped(index, entry.path, cause_of(error)))
                         continue
                 items.append(item)
@@ -72,10 +72,15 @@ class Batches:
     ) -> tuple[Tensor, str]:
         item, file_format = self.decoded.get(index) if self.decoded else None, ""
         if item is None:
-            with self._reader.open(entry) as file:
+            try:
+                file = self._reader.open(entry)
+            except OSError as error:
+                raise ImageError(entry.path, cause_of(error)) from error
+            with file:
                 item, file_format = decode(file, entry.path, make_room)
-        for transform in self.transforms:
-            item = transform(item)
+        with blamed_on(entry.path):
+            for transform in self.transforms:
+                item = transform(item)
         return item, file_format
 
     def load(

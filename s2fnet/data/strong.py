@@ -4,9 +4,9 @@ Compressing a whole image would take longer than a small model's training step. 
 around each place that is drawn, and the column of tiles is resized and compressed in one go.
 """
 
-import io
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,8 +16,9 @@ from torch import Tensor
 from s2f_kernels import smash
 from s2f_kernels.nn import Smash
 from s2f_kernels.pixels import from_pillow
+from s2fnet.data import codecs
+from s2fnet.data.codecs import BLOCK
 
-BLOCK = 16  # JPEG and WebP work on squares of this side, counted from the top left corner
 _MARGIN = 8  # keeps a patch clear of what bleeds in from the next tile
 
 _RESIZED, _ENLARGED, _COMPRESSED, _WEBP = 0.3, 0.12, 0.5, 0.12
@@ -68,14 +69,12 @@ def _column_of_tiles(pixels: Tensor, count: int, side: int, step: int) -> Image.
     return Image.fromarray(np.concatenate([image[y : y + side, x : x + side] for y, x in corners]))
 
 
-def _compressed(image: Image.Image) -> Image.Image:
-    file = io.BytesIO()
+def _compressed(column: Image.Image) -> Image.Image:
+    compress = partial(codecs.compressed, column, unit=column.width)  # cut between tiles
     if _happens(_WEBP):
-        image.save(file, "WEBP", quality=random.randint(*_WEBP_QUALITIES), method=0)
-    else:
-        chroma = "4:4:4" if _happens(_FULL_CHROMA) else "4:2:0"
-        image.save(file, "JPEG", quality=random.randint(*_JPEG_QUALITIES), subsampling=chroma)
-    return Image.open(file)
+        return compress("WEBP", quality=random.randint(*_WEBP_QUALITIES), method=0)
+    chroma = "4:4:4" if _happens(_FULL_CHROMA) else "4:2:0"
+    return compress("JPEG", quality=random.randint(*_JPEG_QUALITIES), subsampling=chroma)
 
 
 def _turned(views: Tensor) -> Tensor:

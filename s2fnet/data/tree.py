@@ -9,6 +9,7 @@ from pathlib import Path
 from s2fnet.data.archives import Contents, archive_around, archive_stem, list_archive, sample_key
 from s2fnet.data.folders import Identity, Kind, identity_of, scan, why_unlisted
 from s2fnet.data.paths import Entry, Paths
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import PathLike
 
 _SHARD = re.compile(r"(?:(.*?)[-_])??(?:(shard|part)[-_]?)?(\d+)(?:-of-\d+)?", re.IGNORECASE)
@@ -39,7 +40,7 @@ class Tree:
         if (stem := name if inner else archive_stem(name)) is None:
             raise NotADirectoryError(f"{path}: neither a folder nor a .zip, .tar or .tar.gz")
         if not self.reads_archives:
-            raise ValueError(f"{path}: training reads no archives; unpack it first")
+            raise InputError(f"{path}: training reads no archives; unpack it first")
         return Archive(self, text, stem)
 
 

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import asdict, dataclass
 
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import THRESHOLD, Check, require, require_choice
 
 _LARGEST_EXPONENT = 709.0
@@ -63,4 +64,4 @@ class Calibration:
             names = (tuple(entries[name]) for name in ("degrade", "unchecked"))
             return cls(scales, entries["max_error"], *names)
         except (ValueError, TypeError, KeyError) as error:
-            raise ValueError(f"its calibration cannot be read: {error}") from None
+            raise InputError(f"its calibration cannot be read: {error}") from None

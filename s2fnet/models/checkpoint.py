@@ -11,6 +11,7 @@ from s2fnet.models.edits import first_edit
 from s2fnet.models.public import public_content, restore_public
 from s2fnet.models.restore import check_finite, restore
 from s2fnet.models.stored import naming, read_stored
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.files import atomic_write
 from s2fnet.runtime.settings import PathLike
 
@@ -31,7 +32,7 @@ def load(path: PathLike | None = None, fused: bool = True) -> Detector:
     with naming(path):
         content, metadata = read_stored(path)
         if formats.is_bare(content, metadata):
-            raise ValueError(
+            raise InputError(
                 "the weights of a module of your own, or of an edited model, and nothing says what "
                 "network they are for: build it, and call its load_state_dict with "
                 "safetensors.torch.load_file of the run's model file"
@@ -59,10 +60,10 @@ def save(model: nn.Module, path: PathLike) -> None:
     config, calibration, state = detector.config, detector.calibration, _copy_of_weights(detector)
     with naming(path):
         if suffix not in (".safetensors", *_PTH_SUFFIXES):
-            raise ValueError("the name must end in .safetensors or .pth")
+            raise InputError("the name must end in .safetensors or .pth")
         require_unedited(detector)
         if suffix in _PTH_SUFFIXES and (calibration or config.draws > 1):
-            raise ValueError(
+            raise InputError(
                 "a .pth has no place for draws or a calibration, so it would give other scores. "
                 "Save it as .safetensors, or first set model.calibration = None and "
                 "model.config = dataclasses.replace(model.config, draws=1)"
@@ -86,7 +87,7 @@ def edit_of(model: Detector) -> str | None:
     """Why the model's config and weights would not bring it back, if they would not."""
     try:
         stock = restore(model.config, _copy_of_weights(model))
-    except ValueError as error:
+    except InputError as error:
         return str(error)
     return first_edit(model, stock)
 
@@ -123,7 +124,7 @@ def _copy_of_weights(model: nn.Module) -> formats.State:
 
 def require_unedited(model: Detector) -> None:
     if edit := edit_of(model):
-        raise ValueError(
+        raise InputError(
             f"this model was edited, and `load` could not bring it back: {edit}. "
             f"Save it with {_INSTEAD}, and load that into a model with the same edits"
         )

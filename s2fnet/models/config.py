@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any, Literal
 
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import require, require_choice
 
 Variant = Literal["paper", "release"]
@@ -14,6 +15,7 @@ PATCHCRAFT = "patchcraft"  # the variant of the method that S²F-Net extends
 _WHOLE_NUMBERS = ("groups", "channels", "size", "grid", "count", "draws")
 _MAX_COUNT = 2**20
 _MAX_DRAWS = 1024
+_MAX_PATCH = 837  # the texture of a larger one may overflow int32
 _DRAWN_PIXELS = 2**24  # of a view, times the draws of a batch: 100 MB for both views in colour
 
 
@@ -42,7 +44,7 @@ class ModelConfig:
         if self.variant == PATCHCRAFT:
             require(self.lfa == "none", "lfa", "none for PatchCraft", self.lfa)
         if self.lfa != "none" and self.channels % self.groups:
-            raise ValueError(f"groups must divide the {self.channels} channels, got {self.groups}")
+            raise InputError(f"groups must divide the {self.channels} channels, got {self.groups}")
         multiple = f"a multiple of the grid, {self.grid}"
         require(self.size % self.grid == 0, "size", multiple, self.size)
         least = 2 * self.grid**2
@@ -59,7 +61,7 @@ class ModelConfig:
         grid = largest_grid(size) if grid is None else grid
         if grid is None:
             near = " or ".join(str(n) for n in (size // 8 * 8, size // 8 * 8 + 8) if n)
-            raise ValueError(
+            raise InputError(
                 f"size must be even to make a mosaic, got {size}: use {near} for the paper's 8×8 "
                 "grid. For one patch of that size, pass grid=1 or --patch-power 0"
             )
@@ -125,6 +127,7 @@ class ModelFlags:
         require(fits, "image_size", f"{config.size}, the size that this model was built for", size)
         grid = self._grid(size) or config.grid
         require(size % grid == 0, "image_size", f"a multiple of the grid, {grid}", size)
+        require(size // grid <= _MAX_PATCH, "a patch", f"at most {_MAX_PATCH} wide", size // grid)
         quantile = self.region_quantile
         if quantile is None:
             quantile = config.grid**2 / config.count

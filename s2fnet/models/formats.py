@@ -12,6 +12,7 @@ from torch import Tensor
 
 from s2fnet.models.calibration import Calibration
 from s2fnet.models.config import PATCHCRAFT, ModelConfig
+from s2fnet.runtime.errors import InputError
 
 CHECKPOINT_VERSION = 3
 TRAINING_STATE_VERSION = 3
@@ -58,7 +59,7 @@ def checkpoint_settings(
     config = config_from(implied | dict(metadata))
     has_checksum = version != "1" or "sha256" in metadata
     if has_checksum and metadata.get("sha256") != _checksum(metadata, state):
-        raise ValueError(
+        raise InputError(
             "damaged, or edited after it was saved: its checksum does not match its content"
         )
     calibration = metadata.get("calibration")
@@ -73,10 +74,10 @@ def config_from(entries: Mapping[str, Any]) -> ModelConfig:
             for field in fields(ModelConfig)
         }
     except KeyError as error:
-        raise ValueError(f"its metadata lacks {error}") from None
+        raise InputError(f"its metadata lacks {error}") from None
     config = ModelConfig(**values)
     if str(patch := entries.get("patch", config.patch)) != str(config.patch):
-        raise ValueError(
+        raise InputError(
             f"a grid of {config.grid} patches of {patch} does not make views of size {config.size}"
         )
     return config
@@ -110,7 +111,7 @@ def _implied_by_version_1(variant: str | None) -> dict[str, Any]:
 
 def _check_version(version: object, known: list[Any]) -> None:
     if version not in known:
-        raise ValueError(
+        raise InputError(
             f"its format version is {version!r}, and this s2fnet reads versions 1 to {known[-1]}: "
             "upgrade s2f-kernels"
         )
@@ -119,7 +120,7 @@ def _check_version(version: object, known: list[Any]) -> None:
 def _parsed(name: str, value: object, kind: object) -> int | str:
     text = str(value)
     if kind is int and not text.isdecimal():
-        raise ValueError(f"{name} must be a whole number, got {text!r}")
+        raise InputError(f"{name} must be a whole number, got {text!r}")
     return int(text) if kind is int else text
 
 

@@ -13,6 +13,7 @@ from s2fnet.models.detector import Detector
 from s2fnet.models.formats import State, config_from
 from s2fnet.models.layouts import LAYOUTS, PUBLIC_SIZE, Layout, is_standard_bank
 from s2fnet.models.restore import restore
+from s2fnet.runtime.errors import InputError
 
 _USUAL_PLACES = (("model",), ("state_dict",), ("netC",), ())  # the first that is there wins
 _DEEPEST_ENTRY = 4
@@ -36,18 +37,18 @@ def restore_public(content: Any, fused: bool) -> Detector:
     """The one model in what a file holds."""
     candidates = [c for place, state in _state_dicts(content) for c in _candidates(place, state)]
     if not candidates:
-        raise ValueError(_why_none(content))
+        raise InputError(_why_none(content))
     extra = content.get(_OUR_ENTRY) if isinstance(content, Mapping) else None
     models, errors = {}, []
     for candidate in _preferred(candidates):
         try:
             models[str(candidate)] = _restore(candidate, extra, fused)
-        except ValueError as error:
+        except InputError as error:
             errors.append(error)
     if not models:
         raise errors[0]
     if len(models) > 1:
-        raise ValueError(
+        raise InputError(
             f"it holds {len(models)} models: {'; '.join(models)}. "
             "Save the state dict of the one you want alone, and load that"
         )
@@ -58,7 +59,7 @@ def public_content(config: ModelConfig, state: State) -> dict[str, Any]:
     """What torch.save must write for the authors' own code."""
     layout = next((x for x in LAYOUTS if (x.variant, x.lfa) == (config.variant, config.lfa)), None)
     if layout is None:
-        raise ValueError(
+        raise InputError(
             "a .pth is for the authors' code, which has only variant='release' with lfa='both', "
             f"got variant={config.variant!r} with lfa={config.lfa!r}: save it as .safetensors"
         )
@@ -108,9 +109,9 @@ def _preferred(candidates: list[_Candidate]) -> list[_Candidate]:
 def _restore(candidate: _Candidate, extra: Any, fused: bool) -> Detector:
     layout, state = candidate.layout, dict(candidate.state)
     if layout.bank_key not in state:
-        raise ValueError(f"it lacks {layout.bank_key}")
+        raise InputError(f"it lacks {layout.bank_key}")
     if not is_standard_bank(state.pop(layout.bank_key)):
-        raise ValueError(f"{layout.bank_key} is not the standard SRM bank that our kernels apply")
+        raise InputError(f"{layout.bank_key} is not the standard SRM bank that our kernels apply")
     config = _implied_config(layout, state)
     if isinstance(extra, Mapping):
         config = config_from(asdict(config) | dict(extra))
@@ -120,7 +121,7 @@ def _restore(candidate: _Candidate, extra: Any, fused: bool) -> Detector:
 def _implied_config(layout: Layout, state: State) -> ModelConfig:
     def shape(key: str, *axes: str) -> tuple[int, ...]:
         if key not in state or state[key].ndim != len(axes):
-            raise ValueError(f"it lacks {key} of shape [{', '.join(axes)}]")
+            raise InputError(f"it lacks {key} of shape [{', '.join(axes)}]")
         return state[key].shape
 
     groups, size = ModelConfig.groups, PUBLIC_SIZE

@@ -6,6 +6,7 @@ from s2fnet.models.config import ModelConfig
 from s2fnet.models.detector import Detector
 from s2fnet.models.formats import State
 from s2fnet.models.networks import build
+from s2fnet.runtime.errors import InputError
 
 _SHOWN_FAULTS = 3
 
@@ -27,7 +28,7 @@ def restore(
     if faults:
         more = f"; and {len(faults) - _SHOWN_FAULTS} more" if faults[_SHOWN_FAULTS:] else ""
         shown = "; ".join(faults[:_SHOWN_FAULTS])
-        raise ValueError(f"the weights do not fit the network: {shown}{more}")
+        raise InputError(f"the weights do not fit the network: {shown}{more}")
     model.load_state_dict({key: state[stored_key(key)] for key in needed})
     return model
 
@@ -35,12 +36,12 @@ def restore(
 def check_finite(model: Detector) -> None:
     for key, value in model.state_dict().items():
         if not value.isfinite().all():
-            raise ValueError(f"{key} holds NaN or infinite values")
+            raise InputError(f"{key} holds NaN or infinite values")
 
 
 def _check_room(config: ModelConfig, stored_values: int) -> None:
     """A wrong number in a small file must not make us allocate a huge model."""
     if config.lfa != "none" and config.groups * config.size**2 > stored_values:
-        raise ValueError(f"it lacks masks of shape {[config.groups, config.size, config.size]}")
+        raise InputError(f"it lacks masks of shape {[config.groups, config.size, config.size]}")
     if 9 * config.channels**2 > stored_values:
-        raise ValueError(f"it lacks the weights of convs with {config.channels} channels")
+        raise InputError(f"it lacks the weights of convs with {config.channels} channels")

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import safetensors
 import torch
 
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import PathLike
 
 # What training scripts keep beside their weights. Each is read as a placeholder.
@@ -45,11 +46,11 @@ class _Damaged(Exception):
 
 @contextmanager
 def naming(path: PathLike) -> Iterator[None]:
-    """Puts the file's name before the message of a ValueError."""
+    """Puts the file's name before the message of an InputError."""
     try:
         yield
-    except ValueError as error:
-        raise ValueError(f"{os.fspath(path)}: {error}") from error
+    except InputError as error:
+        raise InputError(f"{os.fspath(path)}: {error}") from error
 
 
 def read_stored(path: PathLike) -> Stored:
@@ -57,7 +58,7 @@ def read_stored(path: PathLike) -> Stored:
     with Path(path).open("rb") as file:
         start = file.read(64)
         if start.startswith(b"version https://git-lfs"):
-            raise ValueError("a Git LFS pointer, not the weights: fetch them with `git lfs pull`")
+            raise InputError("a Git LFS pointer, not the weights: fetch them with `git lfs pull`")
         try:
             if start[8:9] == b"{":  # the length of safetensors' header, then its JSON
                 with safetensors.safe_open(path, "pt") as stored:
@@ -67,14 +68,14 @@ def read_stored(path: PathLike) -> Stored:
                 _check_members(file)
             return Stored(_unpickle(file), {})
         except _Damaged as error:
-            raise ValueError(f"damaged: the checksum of its part {error} is wrong") from None
+            raise InputError(f"damaged: the checksum of its part {error} is wrong") from None
         except Exception as error:  # the unpickler fails on damage with errors of every kind
             if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
-                raise ValueError(
+                raise InputError(
                     f"refused, and nothing was executed: the pickle carries code ({named[1]}). "
                     "If you trust it, save its state dict alone and load that"
                 ) from None
-            raise ValueError("truncated, damaged or not a checkpoint") from error
+            raise InputError("truncated, damaged or not a checkpoint") from error
 
 
 def _check_members(file: BinaryIO) -> None:

@@ -12,6 +12,7 @@ from matplotlib.image import AxesImage
 from numpy.typing import ArrayLike
 from PIL import ExifTags, Image
 
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.files import atomic_write
 from s2fnet.runtime.outputs import Output, check_outputs
 from s2fnet.runtime.settings import PathLike
@@ -48,7 +49,7 @@ def check_figure_path(path: PathLike, inputs: Iterable[PathLike | None] = ()) ->
     """A figure replaces only an earlier figure, which a photograph of the same format is not."""
     check_outputs([Output(path, "a figure", _SIGNED.search)], inputs)
     if (kind := _format_of(path)) not in (known := FigureCanvasBase.get_supported_filetypes()):
-        raise ValueError(f"{path}: the format {kind!r} is not supported; use {', '.join(known)}")
+        raise InputError(f"{path}: the format {kind!r} is not supported; use {', '.join(known)}")
 
 
 def _format_of(path: PathLike) -> str:

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from s2fnet.plots import new_figure, plain
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import PathLike
 from s2fnet.training.folder import METRICS_FILE
 
@@ -43,4 +44,4 @@ def _read(run: Path) -> dict[str, list[float]]:
             columns = {"epoch", "train_loss"} | (_PANELS.keys() & rows[0])
             return {column: [float(row[column] or "nan") for row in rows] for column in columns}
         except (ValueError, LookupError, csv.Error):
-            raise ValueError(f"{path}: not the metrics of a training run") from None
+            raise InputError(f"{path}: not the metrics of a training run") from None

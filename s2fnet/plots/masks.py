@@ -5,6 +5,7 @@ from matplotlib.figure import Figure, SubFigure
 from s2f_kernels.nn import FrequencyAttention, initial_mask
 from s2fnet.models.detector import Detector
 from s2fnet.plots import diverging, new_figure, show
+from s2fnet.runtime.errors import InputError
 
 _COLUMNS = 8
 _VIEWS = {"high": "rich", "low": "poor"}
@@ -14,7 +15,7 @@ def plot_masks(model: Detector) -> Figure:
     """The masks' values before the sigmoid, with zero frequency in the middle."""
     branches = [module for module in model.modules() if isinstance(module, FrequencyAttention)]
     if not branches:
-        raise ValueError("these weights have no masks: they are PatchCraft's, or LFA is off")
+        raise InputError("these weights have no masks: they are PatchCraft's, or LFA is off")
     rows = -(-branches[0].groups // _COLUMNS)
     figure = new_figure(12, len(branches) * (3.5 + 1.7 * rows))
     parts = figure.subfigures(len(branches), squeeze=False)

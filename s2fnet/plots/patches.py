@@ -9,7 +9,7 @@ from matplotlib.patches import Rectangle
 from s2f_kernels import sample_origins, smash, texture_diversity
 from s2f_kernels.checks import check_fits
 from s2f_kernels.nn import Smash
-from s2fnet.data.images import read_image
+from s2fnet.data.images import blamed_on, read_image
 from s2fnet.plots import new_figure, plain, show
 from s2fnet.runtime.settings import PathLike
 
@@ -20,7 +20,8 @@ _LONGEST_SIDE = 2048  # Matplotlib would make several floating copies of a 200 M
 def plot_patches(path: PathLike, transform: Smash) -> Figure:
     image, patch, cells = read_image(path), transform.patch, transform.grid**2
     _, height, width = image.shape
-    check_fits(height, width, patch, str(path))
+    with blamed_on(str(path)):
+        check_fits(height, width, patch)
     origins = sample_origins(height, width, transform.count, patch, transform.seed)[None]
     ranked = origins[0, texture_diversity(image[None], origins, patch)[0].argsort(stable=True)]
     views = smash(image[None], origins, patch, transform.grid, transform.rich_descending)[0]

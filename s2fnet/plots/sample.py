@@ -9,6 +9,7 @@ from s2fnet.data.classes import FAKE, REAL
 from s2fnet.data.labelled import find_labelled
 from s2fnet.data.loader import Batches
 from s2fnet.data.splits import asked_for
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.settings import PLOTTED_IMAGES, SEED, PathLike, require
 
@@ -54,7 +55,7 @@ class Sample:
                 sums[group] = sums.get(group, 0) + values
                 counts[group] += 1
         if not counts:
-            raise ValueError(f"{self.root}: none of the images can be used")
+            raise InputError(f"{self.root}: none of the images can be used")
         means: dict[str, dict[int, tuple[np.ndarray, int]]] = defaultdict(dict)
         for (name, label), count in counts.items():
             means[name][label] = sums[name, label] / count, count

@@ -11,6 +11,7 @@ from s2fnet.data.classes import CLASS_NAMES
 from s2fnet.models.detector import Detector
 from s2fnet.plots import CLASS_COLOURS, new_figure, plain
 from s2fnet.plots.sample import Sample
+from s2fnet.runtime.errors import InputError
 from s2fnet.scoring.files import Scoring, score
 
 _MARKERS = ("o", "x")
@@ -27,7 +28,7 @@ def plot_tsne(model: Detector, sample: Sample) -> Figure:
         features += batch.data.tolist()
         groups += [sample.groups[index] for index in batch.indices]
     if len(np.unique(features, axis=0)) < _FEWEST:
-        raise ValueError(f"{sample.root}: t-SNE needs at least {_FEWEST} usable, different images")
+        raise InputError(f"{sample.root}: t-SNE needs at least {_FEWEST} usable, different images")
     tsne = TSNE(perplexity=min(30, (len(features) - 1) / 3), random_state=sample.seed)
     points = tsne.fit_transform(np.array(features))
 

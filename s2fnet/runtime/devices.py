@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import require
 
 CPU = torch.device("cpu")
@@ -20,7 +21,7 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
         return CPU
     index, count = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
-        raise ValueError(f"device cuda:{index} is not available: torch sees {count} GPU(s)")
+        raise InputError(f"device cuda:{index} is not available: torch sees {count} GPU(s)")
     return torch.device("cuda", index)
 
 

@@ -18,7 +18,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     if target.is_dir():
         raise IsADirectoryError(f"{path}: cannot write a file there, it is a folder")
     if target.exists() and not target.is_file():
-        raise OSError(f"{path}: cannot replace it, it is not a regular file")
+        raise FileExistsError(f"{path}: cannot replace it, it is not a regular file")
     temporary = target.with_name(f".{secrets.token_hex(8)}.partial{Path(path).suffix}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import PathLike
 
 _START_BYTES = 2**16
@@ -30,12 +31,12 @@ def check_outputs(outputs: Iterable[Output], inputs: Iterable[PathLike | None] =
     for output in files:
         _check_place(Path(output.path))
         if (identity := _identity(output.path)) in taken:
-            raise ValueError(f"{output.path}: one output would overwrite the other")
+            raise InputError(f"{output.path}: one output would overwrite the other")
         taken[identity] = output.path
     exists = any(Path(path).exists() for path in taken.values())
     for source in filter(None, inputs) if exists else ():
         if (identity := _identity(source)) in taken:
-            raise ValueError(f"{taken[identity]}: this output would overwrite the input {source}")
+            raise InputError(f"{taken[identity]}: this output would overwrite the input {source}")
     for output in files:
         _check_kind(output)
 
@@ -52,7 +53,7 @@ def _check_place(path: Path) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path}: cannot write a file there, it is a folder")
     if is_stream(path):
-        raise OSError(f"{path}: cannot replace it, it is not a regular file")
+        raise FileExistsError(f"{path}: cannot replace it, it is not a regular file")
     target = Path(os.path.realpath(path))
     folder = next(parent for parent in target.parents if parent.exists())
     if not folder.is_dir():

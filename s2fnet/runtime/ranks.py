@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import Monitor
 
 Result = TypeVar("Result")
@@ -63,7 +64,7 @@ class Ranks:
 
     def require_agreement(self, value: object, message: str) -> None:
         if any(other != value for other in self.each(lambda: value)):
-            raise ValueError(message)
+            raise InputError(message)
 
     def follow_leader(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():

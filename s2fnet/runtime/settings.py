@@ -4,6 +4,8 @@ import os
 import re
 from typing import Literal, get_args
 
+from s2fnet.runtime.errors import InputError
+
 PathLike = str | os.PathLike[str]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 # The checks for lost evidence, in the order in which they run.
@@ -26,7 +28,7 @@ _STRENGTHS = {
 
 def require(condition: object, name: str, needed: str, value: object) -> None:
     if not condition:
-        raise ValueError(f"{name} must be {needed}, got {value!r}")
+        raise InputError(f"{name} must be {needed}, got {value!r}")
 
 
 def require_choice(name: str, value: object, choices: object) -> None:

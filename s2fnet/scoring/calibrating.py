@@ -20,6 +20,7 @@ from s2fnet.models.detector import Detector
 from s2fnet.models.formats import digest_of
 from s2fnet.models.inference import mean_of_draws
 from s2fnet.models.verdicts import Judge, all_but
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.outputs import Output, check_outputs
 from s2fnet.runtime.ranks import RankMonitor
@@ -134,7 +135,7 @@ def calibrate(
 
 def check_output(output: PathLike, *inputs: PathLike | None) -> None:
     if Path(output).suffix.lower() != ".safetensors":
-        raise ValueError(f"{output}: the name must end in .safetensors")
+        raise InputError(f"{output}: the name must end in .safetensors")
     check_outputs([Output(output, "a calibrated checkpoint", _CALIBRATED.search)], inputs)
 
 
@@ -180,7 +181,7 @@ def _require_enough(labels: np.ndarray, max_error: float, where: str) -> None:
     fewest = fewest_images(max_error)
     for name, count in zip(CLASS_NAMES, np.bincount(labels, minlength=2), strict=True):
         if count < fewest:
-            raise ValueError(
+            raise InputError(
                 f"{where}: too few usable {name} images, {count}. An error of at most "
                 f"{max_error * 100:g}% takes {fewest} of each class to show, and several "
                 "hundred to show well. Add images, or raise --max-error"
@@ -194,7 +195,7 @@ def _require_judged(images: Labelled, scores: _Scores, root: PathLike) -> None:
         judged = int((sample.labels == label).sum()) - len(doubts)
         if doubts and judged < min(_FEWEST_JUDGED, len(doubts)):
             usual = max(sorted(set(doubts)), key=doubts.count)
-            raise ValueError(
+            raise InputError(
                 f"{root}: only {judged} {name} images pass the checks for lost evidence, and most "
                 f"others fail `{usual}`. If the model was trained on such images, pass "
                 f"--unchecked {usual}"
@@ -203,7 +204,7 @@ def _require_judged(images: Labelled, scores: _Scores, root: PathLike) -> None:
 
 def _require_signal(scale: Scale, root: PathLike) -> None:
     if is_flat(scale):
-        raise ValueError(
+        raise InputError(
             f"{root}: the model scores these fakes no higher than the real images, so there is "
             "nothing to calibrate. Check the labels and the weights"
         )

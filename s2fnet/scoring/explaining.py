@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from s2f_kernels.checks import check_fits
 from s2fnet.data.archives import Reader
 from s2fnet.data.folders import find_images
-from s2fnet.data.images import decode, orientation_of
+from s2fnet.data.images import blamed_on, decode, orientation_of
 from s2fnet.models.checkpoint import detector_in
 from s2fnet.models.detector import Detector
 from s2fnet.models.verdicts import Judge, Verdict
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import SEED, PathLike
 
 _MOST_CELLS = 16  # along the longer side
@@ -40,11 +41,12 @@ def explain(
     detector = detector_in(model)
     paths = None if os.path.isdir(image) else find_images(image)  # noqa: PTH112
     if paths is None or len(paths) > 1:
-        raise ValueError(f"{image}: name one image to explain, not a folder or an archive of many")
+        raise InputError(f"{image}: name one image to explain, not a folder or an archive of many")
     with Reader() as reader, reader.open(paths.entry(0)) as file:
         pixels, _ = decode(file, paths[0])
         orientation = orientation_of(file)
-    check_fits(pixels.shape[1], pixels.shape[2], detector.config.patch, paths[0])
+    with blamed_on(paths[0]):
+        check_fits(pixels.shape[1], pixels.shape[2], detector.config.patch)
     (verdict,) = detector.verdicts(pixels, seed, threshold)
     heat = _heat(detector, pixels, seed)
     return Explanation(paths[0], pixels, orientation, verdict, detector.judge(threshold), heat)

@@ -1,12 +1,13 @@
 """Feeding files to the scoring loop, for prediction, evaluation, validation and the plots."""
 
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 from torch import Tensor, nn
 
+from s2f_kernels.checks import UnusableImageError
 from s2fnet.data.batch import Batch, Examine, Transform
 from s2fnet.data.draws import repeated
 from s2fnet.data.loader import Batches
@@ -91,10 +92,11 @@ def transform_for(model: nn.Module, own: Transform | None, seed: int | None = No
         return inner.transform(seed)
 
     def transform(pixels: Tensor) -> Tensor:
-        if seed is None:
-            return own(pixels.contiguous())
-        with seeded(seed):
-            return own(pixels.contiguous())
+        with nullcontext() if seed is None else seeded(seed):
+            try:
+                return own(pixels.contiguous())
+            except ValueError as error:  # how a user's transform asks to skip a file
+                raise UnusableImageError(str(error) or type(error).__name__) from error
 
     return transform
 

@@ -16,6 +16,7 @@ from s2fnet.models.formats import digest_of
 from s2fnet.models.inference import device_of
 from s2fnet.models.verdicts import Judge, Verdict
 from s2fnet.runtime.devices import CPU
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import Monitor
 from s2fnet.runtime.outputs import is_stream
 from s2fnet.runtime.ranks import ALONE, Ranks, join_ranks
@@ -65,7 +66,7 @@ class Job:
     def __post_init__(self) -> None:
         transform_for(self.model, self.scoring.transform)
         if self.resume and (self.sheet is None or is_stream(self.sheet.path)):
-            raise ValueError("--resume needs an --output that is a file, to go on with")
+            raise InputError("--resume needs an --output that is a file, to go on with")
 
     def require_one_job(self, *arguments: object) -> None:
         if self.ranks.size > 1:

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.outputs import is_stream
 from s2fnet.scoring.sheets import Sheet
 
@@ -63,7 +64,7 @@ class Ledger(ExitStack):
         record = target.with_name(f".{target.name}.resume")
         if resume and target.stat().st_size:
             if not record.exists():
-                raise ValueError(
+                raise InputError(
                     f"cannot resume {path}: its record {record.name} is not with it, so its "
                     "weights and settings are unknown. Leave out --resume to start again"
                 )
@@ -78,7 +79,7 @@ class Ledger(ExitStack):
         for name, value in json.loads(json.dumps(self.settings)).items():
             if (then := before.get(name, _UNRECORDED.get(name))) != value:
                 change = _IN_WORDS.get(name, f"{name} {then}, not {value}")
-                raise ValueError(
+                raise InputError(
                     f"cannot resume {path}: it was begun with {change}. "
                     "Use another output, or leave out --resume to start again"
                 )

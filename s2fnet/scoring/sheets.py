@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from s2fnet.data.archives import archive_stem
 from s2fnet.data.images import SUFFIXES
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.outputs import Output
 from s2fnet.runtime.settings import PathLike
 from s2fnet.runtime.text import csv_bytes, name_cell, number_cell, path_cell
@@ -61,4 +62,4 @@ def check_table_name(path: PathLike, may_be_json: bool = False) -> None:
     if name.lower().endswith(foreign) or archive_stem(name) is not None:
         harm = "would overwrite" if Path(path).exists() else "would be named like"
         choices = ".csv or .jsonl" if may_be_json else ".csv"
-        raise ValueError(f"{path}: a table of results {harm} a file of another kind; use {choices}")
+        raise InputError(f"{path}: a table of results {harm} a file of another kind; use {choices}")

@@ -6,10 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from s2fnet.runtime.errors import InputError
+
 
 def require_tensorboard() -> None:
     if find_spec("tensorboard") is None:
-        raise ValueError('--tensorboard needs its extra: pip install "s2f-kernels[tensorboard]"')
+        raise InputError('--tensorboard needs its extra: pip install "s2f-kernels[tensorboard]"')
 
 
 class Board(ExitStack):

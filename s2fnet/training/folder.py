@@ -9,6 +9,7 @@ import torch
 
 from s2fnet.models import formats
 from s2fnet.models.stored import naming, read_stored
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.files import atomic_write
 from s2fnet.runtime.settings import PathLike
 from s2fnet.runtime.text import csv_bytes
@@ -32,7 +33,7 @@ class RunFolder(ExitStack):
         with naming(self.state_path):
             state = read_stored(self.state_path).content
             if not formats.is_training_state(state):
-                raise ValueError("not a training state")
+                raise InputError("not a training state")
             return formats.current_training_state(state)
 
     def claim(self, resume: bool) -> dict[str, Any] | None:

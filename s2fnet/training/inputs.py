@@ -13,6 +13,7 @@ from s2fnet.data.images import format_of, open_file, read_header
 from s2fnet.data.labelled import Labelled, find_labelled, require_both_classes
 from s2fnet.data.paths import Paths
 from s2fnet.data.splits import TRAINING, VALIDATION, split_of
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import Monitor
 from s2fnet.training.first_release import find_as_first_release
 from s2fnet.training.losses import Census
@@ -36,7 +37,7 @@ def find_inputs(recipe: Recipe, state: dict[str, Any] | None, monitor: Monitor) 
     def find(name: str, root: str | None, then: str | None) -> tuple[Any, str | None]:
         images, now = _find(root, name == "train_root", reading, monitor) if root else (None, None)
         if state and now != then:
-            raise ValueError(
+            raise InputError(
                 f"cannot resume: {name} does not hold the images that the run began with. "
                 "To train on others, start a new run with --pretrained"
             )

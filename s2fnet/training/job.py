@@ -14,6 +14,7 @@ from s2fnet.models.config import ModelFlags
 from s2fnet.models.formats import config_from
 from s2fnet.models.inference import device_of
 from s2fnet.runtime.devices import made_current, pick_device
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.ranks import RankMonitor, join_ranks
 from s2fnet.runtime.settings import CHECKPOINT_SECONDS, PathLike, require
@@ -104,7 +105,7 @@ def train(
 def _recipe(settings: dict[str, Any], state: dict[str, Any] | None, folder: RunFolder) -> Recipe:
     if state is None:
         if settings.get("train_root") is None:
-            raise ValueError(f"--train-root is needed: {folder.path} holds no run to resume")
+            raise InputError(f"--train-root is needed: {folder.path} holds no run to resume")
         return Recipe(**settings)
     saved = Recipe(**state["recipe"])
     recipe = replace(saved, **settings)
@@ -113,5 +114,5 @@ def _recipe(settings: dict[str, Any], state: dict[str, Any] | None, folder: RunF
     )
     for name, value in settings.items():
         if name not in _MAY_CHANGE and value not in (getattr(saved, name), actual[name]):
-            raise ValueError(f"cannot resume with {name} {value}: the run has {actual[name]}")
+            raise InputError(f"cannot resume with {name} {value}: the run has {actual[name]}")
     return recipe

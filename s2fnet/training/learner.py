@@ -13,6 +13,7 @@ from s2fnet.models.config import ModelConfig, ModelFlags
 from s2fnet.models.detector import Detector
 from s2fnet.models.formats import config_from
 from s2fnet.models.networks import build
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import require
 from s2fnet.scoring.files import transform_for
 from s2fnet.training.recipe import Recipe
@@ -46,7 +47,7 @@ def learner_of(recipe: Recipe, state: dict[str, Any] | None, fused: bool) -> Lea
     """A resumed run gets its weights later, with the optimiser's state."""
     if state is not None:
         if state["layers"] is not None:
-            raise ValueError(
+            raise InputError(
                 "this run trains a module of your own: resume it from Python, with the same model="
             )
         model = build(config_from(state["config"]), fused)
@@ -70,7 +71,7 @@ def own_learner(
         model = model.module
     transform_for(model, transform)
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise ValueError(f"the model, a {type(model).__name__}, has no parameter to train")
+        raise InputError(f"the model, a {type(model).__name__}, has no parameter to train")
     if not model.training:  # or else a part in eval mode was frozen on purpose
         model.train()
     inner = bare(model)
@@ -85,7 +86,7 @@ def require_same_model(learner: Learner, state: dict[str, Any]) -> None:
         for weights in (bare(learner.module).state_dict(), state["trainer"]["model"])
     ]
     if shapes[0] != shapes[1] or any(state[k] != v for k, v in learner.description().items()):
-        raise ValueError(
+        raise InputError(
             "cannot resume with this model=: its layers, its frozen parts or its use of transform= "
             "differ from the run's"
         )

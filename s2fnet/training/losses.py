@@ -8,6 +8,7 @@ import numpy as np
 from s2fnet.data.classes import CLASS_NAMES, FAKE, REAL
 from s2fnet.data.images import ImageError, cause_of, open_file
 from s2fnet.data.labelled import Labelled
+from s2fnet.runtime.errors import InputError
 
 _SAMPLE = 500  # files per class
 _WINDOW = 512  # files that are judged together
@@ -66,7 +67,7 @@ class Tally:
 
 def require_usable(root: str, files: np.ndarray, lost: np.ndarray, example: str) -> None:
     if loss := _loss(files, lost):
-        raise ValueError(f"{root}: {loss}" + f", for example {example}" * bool(example))
+        raise InputError(f"{root}: {loss}" + f", for example {example}" * bool(example))
 
 
 def _loss(files: np.ndarray, lost: np.ndarray) -> str | None:

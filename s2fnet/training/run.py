@@ -13,6 +13,7 @@ import torch
 
 from s2fnet.data.batch import Batch
 from s2fnet.data.workers import WorkerDied
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.randomness import seeded
 from s2fnet.runtime.ranks import RankMonitor
 from s2fnet.scoring.files import Scoring
@@ -148,7 +149,7 @@ class Run:
                         self._stop()
                     self._checkpoint()
         if not epoch.images:
-            raise ValueError(f"{self.recipe.train_root}: none of the images can be used")
+            raise InputError(f"{self.recipe.train_root}: none of the images can be used")
 
     def _account(
         self, batch: Batch, labels: np.ndarray, lost: list[int], tally: Tally, is_last: bool
@@ -167,9 +168,9 @@ class Run:
     def _keeping_the_checkpoint(self) -> Iterator[None]:
         try:
             yield
-        except ValueError as error:
+        except InputError as error:
             kept = f"Stopped after {self._position()}; the last checkpoint is kept for --resume"
-            raise ValueError(f"{error}. {kept}") from None
+            raise InputError(f"{error}. {kept}") from None
 
     def _end_after(self, death: str) -> NoReturn:
         self._settle(FEWEST_BATCHES)
