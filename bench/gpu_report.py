@@ -166,7 +166,8 @@ def write_report(path, title, stages):
 
 def rehearse():
     """On the CPU, with more time, and into a file that is thrown away."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # It builds the C++ kernels for the baseline instruction set alone.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", ATEN_CPU_CAPABILITY="default")
     slower = [(10 * limit, steps) for limit, steps in stages(rehearsal=True)]
     with tempfile.TemporaryDirectory() as folder:
         return write_report(Path(folder, "rehearsal.md"), "Rehearsal, without a GPU", slower)
