@@ -4,6 +4,7 @@ glibc hands a large block back to the system when it is freed, and the system ze
 the next one. That would cost inference a quarter of its time.
 """
 
+import ctypes
 import os
 import weakref
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from torch import Tensor
 
 MOST_BYTES = 2**30  # unused at any time: a training step of 16 images at 256² fits
 _LEAST_BYTES = 2**20  # smaller blocks come from glibc's heap
+_LIBC = ctypes.CDLL(None)
 
 # By id, oldest first. A block may come back from any thread, or from the collector in the middle of
 # a call, so there is no lock: whoever pops a block has it.
@@ -20,11 +22,20 @@ _unused: dict[int, Tensor] = {}
 
 
 def release_memory() -> None:
-    """Frees what the CPU kernels keep between calls, which is at most 1 GiB."""
+    """Frees what the CPU kernels keep between calls, at most 1 GiB, and returns it to the system.
+
+    glibc puts blocks of up to 32 MiB on its heap, and would keep their pages once they are free.
+    """
     _unused.clear()
+    _LIBC.malloc_trim(0)
 
 
-os.register_at_fork(before=release_memory)  # or each page would be copied when it is next written
+def _before_fork() -> None:
+    if _unused:  # or each page would be copied when it is next written
+        release_memory()
+
+
+os.register_at_fork(before=_before_fork)
 
 
 def empty(like: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,8 @@
 """The memory that the CPU's fused pass keeps between calls."""
 
+import mmap
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
@@ -61,3 +64,17 @@ def test_two_graphs_alive_at_once_keep_their_own_tensors():
     assert unused_megabytes() > 0
     losses = [model(batch).sum() for batch in views]
     torch.testing.assert_close([*map(gradients, losses * 2)], apart * 2, rtol=0, atol=0)
+
+
+def test_released_blocks_of_varying_sizes_leave_the_process():
+    def resident_megabytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / MEGABYTE
+
+    torch.empty(31 * MEGABYTE, dtype=torch.uint8)  # once freed, glibc puts smaller ones on its heap
+    before = resident_megabytes()
+    # What is allocated after a block keeps the heap from shrinking by itself.
+    pairs = [(block(size).fill_(1), torch.empty(MEGABYTE // 4)) for size in range(10, 20)]
+    pairs = [neighbour for _, neighbour in pairs]
+    assert unused_megabytes() == 145
+    release_memory()
+    assert resident_megabytes() < before + 40
