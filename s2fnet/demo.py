@@ -73,7 +73,7 @@ def run_demo(
         if np.isnan(logits).all():
             raise InputError(f"{data}: none of the held-out images can be used")
         if data is not None:
-            example = Path(held_out.paths[np.flatnonzero(~np.isnan(logits))[0]])
+            example = Path(held_out.paths[int(np.isnan(logits).argmin())])
         save_figure(plot_patches(example, model.transform(SEED)), picture)
         reference = Trainer(S2FNet(size=size, fused=False).to(device), recipe)
         views, labels = max(batches, key=lambda batch: len(batch[1]))

@@ -1,11 +1,13 @@
 """The memory there is, and glibc's allocator, which maps and zeroes every large tensor afresh."""
 
 import ctypes
+import os
 from contextlib import suppress
 from pathlib import Path
 
-_LIBC = ctypes.CDLL(None)
+_LIBC = ctypes.CDLL(None, use_errno=True)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_MFD_CLOEXEC = 1
 
 
 def keep_freed_memory() -> None:
@@ -14,9 +16,11 @@ def keep_freed_memory() -> None:
     _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def return_freed_memory() -> None:
-    """For before a fork: a page shared with a worker is copied when we next write to it."""
-    _LIBC.malloc_trim(0)
+def memory_file() -> int:
+    """The descriptor of a file that takes room in neither /dev/shm nor the temporary folder."""
+    if (descriptor := _LIBC.memfd_create(b"s2fnet", _MFD_CLOEXEC)) < 0:  # conda's `os` lacks it
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
 
 
 def available_memory() -> int:

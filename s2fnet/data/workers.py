@@ -10,7 +10,6 @@ import mmap
 import multiprocessing
 import os
 import signal
-import tempfile
 import threading
 import traceback
 from collections import Counter, deque
@@ -18,14 +17,16 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from multiprocessing.connection import Connection
+from types import FrameType
 from typing import NamedTuple, Protocol
 
 import joblib
 import numpy as np
 import torch
 
+from s2f_kernels import release_memory
 from s2fnet.data.batch import Batch
-from s2fnet.memory import available_memory, return_freed_memory
+from s2fnet.memory import available_memory, memory_file
 from s2fnet.runtime.devices import made_current
 
 _MOST_WORKERS = 16  # they decode 5,000 small images a second, and a GPU takes no more
@@ -34,6 +35,7 @@ _WORKER_BYTES = 2**29
 _PIXEL_BYTES = 16  # at the peak: the decoder's buffers, Pillow's image, ours and a transform's
 _UNIT_PIXELS = _WORKER_BYTES // _PIXEL_BYTES // 2
 _NO_FILE = -1
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
 class WorkerDied(ChildProcessError):
@@ -80,20 +82,21 @@ class _Task(NamedTuple):
 class _Worker(Bench, ExitStack):
     """Lives in the parent, and as a copy in the process that `start` forks."""
 
-    def __init__(self, work: Work, place: int, room: int, units: int, gentle: bool) -> None:
+    def __init__(self, work: Work, place: int, room: int, units: int) -> None:
         super().__init__()
-        self.work, self.place, self.room, self.units, self.gentle = work, place, room, units, gentle
+        self.work, self.place, self.room, self.units = work, place, room, units
         self.slots = deque(_memory_file(self) for _ in range(_AHEAD))
         self.current = np.frombuffer(mmap.mmap(-1, 8), np.int64)
         self.tasks: deque[_Task] = deque()
 
     def start(self, fatal: Mapping[int, str]) -> None:
         context, self.current[0] = multiprocessing.get_context("fork"), _NO_FILE
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=self._serve, args=(theirs, fatal), daemon=True)
-        with theirs:
-            self.process.start()
-        self.callback(self.stop)
+        with _signals_held():
+            self.pipe, theirs = context.Pipe()
+            self.process = context.Process(target=self._serve, args=(theirs, fatal), daemon=True)
+            with theirs:
+                self.process.start()
+            self.callback(self.stop)
         for task in self.tasks:
             self._send(task)
 
@@ -145,7 +148,7 @@ class _Worker(Bench, ExitStack):
                 start = self.place % (self.units // needed) * needed
                 fcntl.lockf(self.room, fcntl.LOCK_EX, needed, start)
                 held.callback(fcntl.lockf, self.room, fcntl.LOCK_UN)
-                held.callback(return_freed_memory)
+                held.callback(release_memory)
 
         self.current[0] = index
         with ExitStack() as held:
@@ -157,8 +160,6 @@ class _Worker(Bench, ExitStack):
         self.pipe.close()
         _obey_only_the_parent()
         torch.set_num_threads(1)
-        if self.gentle:  # the model's threads wait for each other, so displacing one stalls all
-            os.nice(19)
         with suppress(EOFError, ConnectionError):  # the parent is gone
             while True:
                 number, slot = pipe.recv()
@@ -184,11 +185,10 @@ def made_by_workers(
     A file is given up once it has killed two workers: the first may have died for another's sake.
     """
     waiting, deaths, fatal = iter(numbers), Counter[tuple[int, int]](), dict[int, str]()
-    return_freed_memory()
+    release_memory()  # a page shared with a worker is copied when we next write to it
     with ExitStack() as stack:
         room, units = _memory_file(stack), max(_memory_share() // (_UNIT_PIXELS * _PIXEL_BYTES), 1)
-        gentle = device.type == "cpu"
-        workers = [stack.enter_context(_Worker(work, n, room, units, gentle)) for n in range(count)]
+        workers = [stack.enter_context(_Worker(work, n, room, units)) for n in range(count)]
         for turn, number in enumerate(islice(waiting, _AHEAD * count)):
             if turn < count:
                 workers[turn].start(fatal)
@@ -214,8 +214,8 @@ def made_by_workers(
 
 
 def _memory_file(owner: ExitStack) -> int:
-    """It has no name, and is rewritten in the page cache. conda's Pythons lack memfd_create."""
-    return owner.enter_context(tempfile.TemporaryFile()).fileno()
+    owner.callback(os.close, descriptor := memory_file())
+    return descriptor
 
 
 def _transfer(call: Callable[..., int], slot: int, data: torch.Tensor) -> None:
@@ -234,13 +234,33 @@ def _portable(error: Exception) -> Exception:
     return portable
 
 
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Python drops what a signal's handler raises inside the hooks of a fork, so it runs after.
+
+    A child starts with the signals blocked. That would not do here: any thread can take one.
+    """
+    heard: list[tuple[int, FrameType | None]] = []
+    is_main = threading.current_thread() is threading.main_thread()  # no other runs handlers
+    handlers: dict[int, Callable[..., object]] = {
+        n: handler for n in _STOP_SIGNALS if is_main and callable(handler := signal.getsignal(n))
+    }
+    with ExitStack() as stack:
+        stack.callback(lambda: [handlers[number](number, frame) for number, frame in heard])
+        for number, handler in handlers.items():
+            stack.callback(signal.signal, number, handler)
+            signal.signal(number, lambda *call: heard.append(call))
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
+
+
 def _obey_only_the_parent() -> None:
     """A terminal or a scheduler signals every process, but the parent still has a step to end."""
-    signals, parent = {signal.SIGINT, signal.SIGTERM}, os.getppid()
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    parent = os.getppid()
 
     def wait() -> None:
-        while signal.sigwaitinfo(signals).si_pid != parent:
+        while signal.sigwaitinfo(_STOP_SIGNALS).si_pid != parent:
             pass
         os._exit(0)
 

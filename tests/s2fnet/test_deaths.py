@@ -2,8 +2,10 @@
 
 import os
 import signal
+import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import joblib
@@ -17,6 +19,7 @@ from s2fnet.data import loader, workers
 from s2fnet.data.folders import find_images
 from s2fnet.data.loader import Batches
 from tests.s2fnet.pictures import Recorder, lively_model, write_set
+from tests.s2fnet.processes import started
 
 
 def deadly(monkeypatch, name, once=None):
@@ -117,3 +120,64 @@ def test_a_transform_s_error_reaches_the_caller(tmp_path):
         list(Batches(paths, range(8), 2, [lambda _: 1 / 0]).load(1))
     with pytest.raises(TypeError, match="tensors of one shape, got ndarray"):
         list(Batches(paths, range(8), 2, [torch.Tensor.numpy]).load(1))
+
+
+def test_workers_need_neither_a_temporary_folder_nor_python_s_memfd(tmp_path, monkeypatch):
+    batches = Batches(find_images(write_set(tmp_path)), range(8), 2, [])
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    for found, expected in zip(batches.load(2), batches.load(0), strict=True):
+        assert torch.equal(found.data, expected.data)
+
+
+def test_workers_have_their_parent_s_priority(tmp_path):
+    def priority(_):
+        return torch.tensor([os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0)])
+
+    (batch,) = Batches(find_images(write_set(tmp_path)), range(1), 1, [priority]).load(1)
+    assert torch.equal(batch.data[0], priority(None))
+
+
+INTERRUPTED = """
+import multiprocessing, os, signal, sys, threading
+from s2fnet.data.folders import find_images
+from s2fnet.data.loader import Batches
+
+def state():
+    handlers = map(signal.getsignal, (signal.SIGINT, signal.SIGTERM))
+    return *handlers, signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+def hook(moment):
+    def send():
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+        signal.raise_signal(number)
+
+    if moment == when == "after_in_child":
+        os.killpg(0, number)  # as a terminal does
+    elif moment == when:
+        (thread := threading.Thread(target=send)).start()  # any thread may take a signal
+        thread.join()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+before, moments = state(), ("before", "after_in_parent", "after_in_child")
+os.register_at_fork(**{moment: lambda moment=moment: hook(moment) for moment in moments})
+for when in moments:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        try:
+            list(Batches(find_images(sys.argv[1]), range(8), 2, []).load(1))
+        except BaseException as error:
+            print(type(error).__name__, multiprocessing.active_children(), state() == before)
+"""
+
+
+def test_a_signal_during_a_fork_stops_the_job(tmp_path):
+    with started("-c", INTERRUPTED, write_set(tmp_path)) as process:
+        out, err = process.communicate(timeout=120)
+    assert (out, err) == ("KeyboardInterrupt [] True\nSystemExit [] True\n" * 3, "")
+
+
+def test_any_thread_can_start_workers(tmp_path):
+    batches = Batches(find_images(write_set(tmp_path)), range(8), 2, [])
+    with ThreadPoolExecutor(1) as thread:
+        assert len(thread.submit(list, batches.load(1)).result()) == 4
