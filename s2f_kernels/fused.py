@@ -240,7 +240,12 @@ def _check(layers: list[Layer], x: Tensor) -> None:
         expected: list[Any] = [("weight", layer.weight, (outputs, inputs, 3, 3))]
         expected += zip(_NORM_TENSORS, layer.norm, [(outputs,)] * 5, strict=False)
         if layer.gate is not None:
-            groups = math.gcd(layer.gate.mask.shape[0], outputs)
+            groups = layer.gate.mask.shape[0]
+            if not groups or outputs % groups:
+                raise ValueError(
+                    f"LFA's mask ({name}) has {groups} groups, which must divide "
+                    f"the {outputs} channels"
+                )
             per_channel = layer.gate.variant == "release"
             expected.append(("LFA's mask", layer.gate.mask, (groups, height, width)))
             gate_weight = layer.gate.weight.flatten() if per_channel else layer.gate.weight
