@@ -11,8 +11,7 @@ demo: install
 	$(BIN)/s2fnet demo $(ARGS)
 
 test: install
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal \
-		--reruns 1 --only-rerun GradientMismatch $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -4,14 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from s2f_kernels.cases import relative_error
-
-
-class GradientMismatch(AssertionError):
-    """On small planes, one ReLU that rounding flips moves a gradient by several percent.
-
-    Which seed has one depends on the processor. So `make test` tries a test that raises this once
-    more with another seed: a fault shows twice.
-    """
+from tests.kinks import Kinks
 
 
 def random_views(batch=2, size=32):
@@ -27,6 +20,14 @@ def gradients_of(model):
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
+def step_like(other, reference, *batches):
+    """The reference's logits, with the gradients of all batches, for comparing with `other`'s."""
+    with Kinks() as kinks:
+        logits = [reference(views) for views in batches]
+    kinks.backward(sum(map(loss_of, logits)), reference, gradients_of(other))
+    return torch.cat(logits)
+
+
 def assert_gradients_close(got, expected, tolerance=2e-2):
     """Per tensor and relative. In train mode a conv bias's is zero, so that one is absolute."""
     assert got.keys() == expected.keys()
@@ -36,8 +37,8 @@ def assert_gradients_close(got, expected, tolerance=2e-2):
         zero = 1e-3 * weight.abs().max() if of_conv else 0
         if value.abs().max() < zero:
             assert got[name].abs().max() < zero, name
-        elif not (error := relative_error(got[name], value)) <= tolerance:
-            raise GradientMismatch(f"{name}: {error:.2g}")
+        else:
+            assert relative_error(got[name], value) <= tolerance, name
 
 
 def assert_same_state(model, other, **tolerances):

@@ -20,6 +20,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """A deprecation is an error in the programs that tests start, too."""
+    filters = (line.split(":") for line in config.getini("filterwarnings"))
+    os.environ["PYTHONWARNINGS"] = ",".join(
+        ":".join([action, f"/{message}/" if ".*" in message else message, *rest])
+        for action, message, *rest in filters
+    )
+
+
 def pytest_itemcollected(item):
     """A card is rare, so a test must not first run there: it needs a twin for another back end."""
     if item.get_closest_marker("gpu") and not any(
@@ -36,8 +45,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _seed(request):
-    torch.manual_seed(getattr(request.node, "execution_count", 1) - 1)  # see GradientMismatch
+def _seed():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from s2f_kernels.fused import fused_features
 from s2f_kernels.nn import channel_gain
 from s2f_kernels.ops.comparison import relative_error
 from tests.backends import CUDA, KERNELS, LOWER_LEVELS, REAL, on
+from tests.kinks import Kinks
 from tests.operators.differences import assert_derivative
 from tests.operators.operands import every_step_checked
 from tests.operators.test_promises import RecordOurCalls
@@ -61,8 +62,14 @@ def assert_same(results, expected, tolerance=1e-4):
 
 
 def assert_same_as_layers(network, views):
-    expected = outcome(layer_by_layer, copy.deepcopy(network).double(), views)
-    assert_same(outcome(fused, network, views), expected)
+    def by_place(results):
+        return {str(place): result.detach().double() for place, result in enumerate(results)}
+
+    def literally():
+        return by_place(outcome(layer_by_layer, copy.deepcopy(wide), views))
+
+    wide, results = copy.deepcopy(network).double(), outcome(fused, network, views)
+    assert_same(results, Kinks().nearest(literally, by_place(results), 1e-4).values())
 
 
 def train_and_infer(network, dtype=torch.float32):

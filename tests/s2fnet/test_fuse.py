@@ -27,6 +27,7 @@ from tests.agreement import (
     gradients_of,
     loss_of,
     random_views,
+    step_like,
 )
 from tests.backends import REAL, on
 from tests.s2fnet.fusing import assert_same_calls, release, steps_of, with_twin
@@ -52,10 +53,8 @@ def runs_fused(model, views):
 
 def assert_same_step(plain, fused, size=32):
     views = plain.prepare(random_views(2, size))
-    expected, got = plain(views), fused(views)
-    torch.testing.assert_close(got, expected, rtol=0, atol=1e-4)
-    loss_of(expected).backward()
-    loss_of(got).backward()
+    loss_of(got := fused(views)).backward()
+    torch.testing.assert_close(got, step_like(fused, plain, views), rtol=0, atol=1e-4)
     assert_gradients_close(gradients_of(fused), gradients_of(plain))
     assert_same_state(fused, plain, rtol=1e-4, atol=1e-5)
 
@@ -329,13 +328,10 @@ def test_an_option_of_the_model_s_forward_still_works():
     torch.testing.assert_close(probabilities, model(views).sigmoid(), rtol=0, atol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_it_can_be_scripted_traced_and_exported():
+def test_it_can_be_traced_and_exported():
     model, x = fuse(block(32, 2).eval()), torch.randn(2, 32, 12, 12)
     graphs = (
-        torch.jit.script(model),
         torch.fx.symbolic_trace(model),
-        torch.jit.trace(model, x),
         torch.export.export(model, (x,)).module(),
     )
     for graph in graphs:

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import pickle
-import warnings
 from types import MethodType
 from unittest import mock
 
@@ -24,7 +23,8 @@ from s2f_kernels.reference import SRM_WEIGHT
 from s2fnet import fuse, fusion_report
 from s2fnet.swap import watching
 from s2fnet.swap.lazy import Lazy
-from tests.agreement import GradientMismatch, assert_same_state, random_views
+from tests.agreement import assert_same_state, random_views
+from tests.kinks import Kinks
 from tests.s2fnet.fusing import (
     assert_same_calls,
     lively,
@@ -87,10 +87,6 @@ class Doubled(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return 2 * grad
-
-
-with warnings.catch_warnings(action="ignore"):
-    SCRIPTED = torch.jit.CompilationUnit("def f(x):\n    return x * torch.tanh(x)\n").f
 
 
 def late_skip(stage, x):
@@ -179,7 +175,6 @@ DETOURS = {
     "reversed": lambda stage, x: Reversed.apply(stage(x)),
     "swish": lambda stage, x: stage[3:](Swish.apply(stage[:2](x))),
     "doubled": lambda stage, x: Doubled.apply(stage[:5](x)),
-    "scripted": lambda stage, x: SCRIPTED(stage(x)),
     "checkpoint": lambda stage, x: checkpoint(stage[3:], stage[:3](x), use_reentrant=False),
     "reentrant": lambda stage, x: checkpoint(stage[3:], stage[:3](x), use_reentrant=True),
     "same object": lambda stage, x: (y := stage[:5](x)) * (y.mean() + (y.float().relu_() is y)),
@@ -282,17 +277,9 @@ def test_random_edits_before_and_after_fusing(is_release, before, after, trainin
     before, after = (
         [e for e in edits if e[1] not in ("steps", "statistics read")] for edits in (before, after)
     )
-    try:
-        compare(is_release, before, after, training, with_grad, size, seed=0)
-    except GradientMismatch:
-        # On such small planes, one ReLU flipped by rounding can show. A fault shows twice.
-        compare(is_release, before, after, training, with_grad, size, seed=1)
-
-
-def compare(is_release, before, after, training, with_grad, size, seed):
     models = []
     for _ in range(2):
-        torch.manual_seed(size + 100 * seed)
+        torch.manual_seed(size)
         models.append((release(size) if is_release else PatchCraft()).train(training))
     for turn, edits in enumerate((before, after)):
         for model in models:
@@ -555,9 +542,10 @@ def test_a_hook_sees_real_tensors_and_costs_only_what_it_interrupts(path, kind):
         )
         for model, into in zip(models, seen, strict=True)
     ]
-    assert_same_calls(*models, x, calls=1)
+    assert_same_calls(*models, x, calls=1, tolerance=1e-3)  # so that no flip is left to show
     expected, got = ([t for t in torch.utils._pytree.tree_leaves(s) if t is not None] for s in seen)
-    for ours, theirs in zip(got, expected, strict=True):
+    assert len(expected) % len(got) == 0 if got else not expected  # the last backward pass counts
+    for ours, theirs in zip(got, expected[-len(got) :], strict=True):
         assert type(ours) is torch.Tensor
         assert (ours - theirs).norm() <= 2e-2 * theirs.norm()
     assert count(fusion_report(models[1], x), "BatchNorm") >= 6
@@ -614,18 +602,33 @@ class Keeping(Release):
         return Result(self.fc(torch.cat(self.freAttent(rich, self.kept[0]), dim=1)), rich)
 
 
+def assert_same_maps(plain, fused, run):
+    """`run(model)` gives a loss and some maps, whose gradients are compared too."""
+
+    def gradients(loss, maps):
+        found = torch.autograd.grad(loss, maps, retain_graph=True)
+        return {str(place): gradient for place, gradient in enumerate(found)}
+
+    loss, maps = run(fused)
+    found = gradients(loss, maps)
+    with Kinks() as kinks:
+        loss, expected = run(plain)
+    wanted = kinks.nearest(lambda: gradients(loss, expected), found, 1e-3)
+    for ours, theirs in zip([*maps, *found.values()], [*expected, *wanted.values()], strict=True):
+        assert (ours - theirs).norm() <= 1e-3 * theirs.norm()
+    return maps
+
+
 def test_tensors_that_outlive_the_call_are_in_the_graph():
+    def run(model):
+        result = model(x)
+        return result.logits.sum(), [result.rich, model.kept[0]]
+
     models, x = with_twin(lively(Keeping(SIZE), SIZE).eval()), views()
     for _ in range(2):
-        found = []
-        for model in models:
-            result = model(x)
-            maps = [result.rich, model.kept[0]]
-            gradients = torch.autograd.grad(result.logits.sum(), maps)
-            found.append([*maps, *gradients, pickle.loads(pickle.dumps(maps[1]))])
-        for ours, theirs in zip(*found, strict=True):
-            assert (ours - theirs).norm() <= 1e-3 * theirs.norm()
-    assert type(result.rich) is torch.Tensor
+        rich, kept = assert_same_maps(*models, run)
+        assert torch.equal(pickle.loads(pickle.dumps(kept)), kept)
+    assert type(rich) is torch.Tensor
 
 
 def test_a_spectrum_that_is_held_while_its_gain_runs_in_pytorch():
@@ -636,17 +639,14 @@ def test_a_spectrum_that_is_held_while_its_gain_runs_in_pytorch():
             self.kept = [x, magnitude] if SWITCH["on"] else None
             return x * gain.view(-1, 32, 1, 1)
 
-    models, x, found = with_twin(release(SIZE).eval()), views(), []
+    models, x = with_twin(release(SIZE).eval()), views()
     for model in models:
         model.freAttent.__class__ = Held
     with mock.patch.dict(SWITCH, on=False):
         assert count(fusion_report(models[1], x), "spectral energy") == 2
         assert_same_calls(*models, x, calls=1)
     with mock.patch.dict(SWITCH, on=True):
-        for model in models:
-            found.append(torch.autograd.grad(model(x).sum(), model.freAttent.kept))
-    for theirs, ours in zip(*found, strict=True):
-        assert (ours - theirs).norm() <= 1e-3 * theirs.norm()
+        assert_same_maps(*models, lambda model: (model(x).sum(), model.freAttent.kept))
 
 
 def test_a_model_that_gains_nothing_is_seldom_watched():

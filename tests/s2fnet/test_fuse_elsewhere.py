@@ -35,7 +35,7 @@ class Task(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-5)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 def test_a_whole_lightning_module(tmp_path):
     plain, views = Task(), torch.randn(2, 2, 3, 32, 32)
     fused = fuse(copy.deepcopy(plain))

@@ -11,7 +11,9 @@ from s2f_kernels.cases import relative_error
 from s2f_kernels.nn import SRMConv2d
 from s2f_kernels.selftest import run_checks
 from s2fnet import PatchCraft, S2FNet
+from tests.agreement import gradients_of
 from tests.backends import KERNELS, REAL, on, using
+from tests.kinks import Kinks
 
 
 def views(batch=3, size=64):
@@ -36,9 +38,12 @@ def twins(make=S2FNet, size=64, **options):
 
 def assert_same_step(fused, reference, x, device="cpu"):
     labels = torch.arange(len(x))[:, None] % 2
-    logits = fused(x.to(device)), reference(x)
-    for out in logits:
-        F.binary_cross_entropy_with_logits(out, labels.to(out)).backward()
+    logits = [fused(x.to(device))]
+    with Kinks() as kinks:
+        logits.append(reference(x))
+    losses = [F.binary_cross_entropy_with_logits(out, labels.to(out)) for out in logits]
+    losses[0].backward()
+    kinks.backward(losses[1], reference, gradients_of(fused))
     assert relative_error(*logits) <= 1e-4
     for (name, ours), theirs in zip(fused.named_parameters(), reference.parameters(), strict=True):
         if theirs.grad is None:

@@ -20,8 +20,10 @@ from tests.agreement import (
     gradients_of,
     loss_of,
     random_views,
+    step_like,
 )
 from tests.backends import REAL, on
+from tests.kinks import Kinks
 
 SIZE = 64
 
@@ -50,10 +52,8 @@ def assert_same_training(fused, reference):
 def test_inductor_with_one_graph(views):
     fused, reference = pair_of(S2FNet)
     compiled, pixels = torch.compile(fused, fullgraph=True), views / 255
-    logits, expected = compiled(pixels), reference(pixels)
-    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
-    loss_of(logits).backward()
-    loss_of(expected).backward()
+    loss_of(logits := compiled(pixels)).backward()
+    torch.testing.assert_close(logits, step_like(fused, reference, pixels), rtol=0, atol=1e-4)
     assert_same_training(fused, reference)
     for wrong in (pixels * 255, pixels - 0.5):
         with pytest.raises(RuntimeError, match="views must be pixels"):
@@ -126,17 +126,21 @@ def test_autocast_with_a_gradient_scaler(device, dtype, views):
 
 
 def test_gradient_accumulation(pair, views):
-    for model in pair:
-        for half in views.split(2):
-            loss_of(model(half)).backward()
+    for half in views.split(2):
+        loss_of(pair[0](half)).backward()
+    step_like(*pair, *views.split(2))
     assert_same_training(*pair)
 
 
 def test_two_forward_passes_before_one_backward(pair, views):
     fused, reference = pair
     (loss_of(fused.eval()(views[:2])) + loss_of(fused.train()(views[2:]))).backward()
-    loss_of(reference.eval()(views[:2])).backward()
-    loss_of(reference.train()(views[2:])).backward()
+    # torch's layers would go back through the statistics that the second pass leaves.
+    statistics = copy.deepcopy(dict(reference.named_buffers()))
+    with Kinks() as kinks:
+        loss = loss_of(torch.func.functional_call(reference.eval(), statistics, views[:2]))
+        loss = loss + loss_of(reference.train()(views[2:]))
+    kinks.backward(loss, reference, gradients_of(fused))
     assert_same_training(fused, reference)
 
 
@@ -164,12 +168,14 @@ def test_deterministic_mode_repeats_bit_for_bit(pair, views):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_saliency_reaches_the_image_s_pixels(pair, frozen):
-    image, maps = torch.rand(3, 80, 100, requires_grad=True), []
-    for model in pair:
-        model.eval().requires_grad_(not frozen)
-        maps += torch.autograd.grad(model(model.transform(25)(image)[None]).sum(), image)
-    assert maps[1].any()
-    assert relative_error(*maps) < 2e-2
+    fused, reference = (model.eval().requires_grad_(not frozen) for model in pair)
+    image, transform = torch.rand(3, 80, 100, requires_grad=True), fused.transform(25)
+    (saliency,) = torch.autograd.grad(fused(transform(image)[None]).sum(), image)
+    with Kinks() as kinks:
+        score = reference(transform(image)[None]).sum()
+    kinks.backward(score, reference, {"image": saliency}, image=image)
+    assert image.grad.any()
+    assert relative_error(saliency, image.grad) < 2e-2
 
 
 def test_two_processes_under_torchrun(request, tmp_path):

@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from examples.public_models import PatchCraft, Release
 from s2fnet import S2FNet, fuse
-from tests.agreement import gradients_of, loss_of, random_views
+from tests.agreement import gradients_of, loss_of, random_views, step_like
+from tests.kinks import Kinks
 
 
 def outcome(model):
@@ -35,9 +36,18 @@ def synchronised(model, views):
     return outcome(model)
 
 
-def whole_batch(model, views):
-    loss_of(model(views)).backward()
+def whole_batch(like, model, views):
+    step_like(like, model, views)
     return outcome(model)
+
+
+def share_by_share(like, model, views):
+    """What DDP should give: its state, and the mean of the gradients of all shares."""
+    alone, shares = copy.deepcopy(model), views.chunk(2)
+    with Kinks() as kinks:
+        loss = sum(loss_of(alone(share)) for share in shares) / 2
+    kinks.backward(loss, alone, gradients_of(like))
+    return under_ddp(model, shares[dist.get_rank()]) | {"gradients": gradients_of(alone)}
 
 
 def unevenly(model):
@@ -52,9 +62,11 @@ def unevenly(model):
             if step == 2 and is_first:
                 stack.enter_context(nn.modules.module.register_module_forward_hook(lambda *_: None))
             shared(part).sum().backward()
-        model(views).sum().backward()
     for gradient in gradients_of(shared).values():
         dist.all_reduce(gradient)
+    with Kinks() as kinks:
+        loss = sum(model(views).sum() for _ in range(3))
+    kinks.backward(loss, model, gradients_of(shared))
     return {"uneven fused": outcome(shared), "uneven whole batch": outcome(model)}
 
 
@@ -73,11 +85,11 @@ def main(folder):
     )
     results = {
         "synchronised ours": synchronised(ours, share),
-        "whole batch ours": whole_batch(copy.deepcopy(reference), views),
+        "whole batch ours": whole_batch(ours, copy.deepcopy(reference), views),
         "synchronised public": synchronised(fuse(theirs), share),
-        "whole batch public": whole_batch(public, public.prepare(views)),
+        "whole batch public": whole_batch(theirs, public, public.prepare(views)),
         "ddp fused": under_ddp(fused, share),
-        "ddp reference": under_ddp(reference, share),
+        "ddp reference": share_by_share(fused, reference, views),
         **unevenly(PatchCraft()),
     }
     torch.save(results, f"{folder}/{dist.get_rank()}.pth")
