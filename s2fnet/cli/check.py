@@ -1,34 +1,35 @@
 """`s2fnet check`, and `s2fnet demo`, which starts with it."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+__lazy_modules__ = ["torch", "s2f_kernels", "s2fnet.demo", "s2fnet.plots", "s2fnet.scoring.trial"]
 
+from pathlib import Path
+from typing import Annotated
+
+import torch
 from typer import Option
 
+from s2f_kernels import selftest
 from s2fnet.cli import options
 from s2fnet.cli.terminal import FAILURE, fail, out, say, table, terminal
-
-if TYPE_CHECKING:
-    import torch
+from s2fnet.demo import run_demo
+from s2fnet.plots import check_figure_path
+from s2fnet.scoring.trial import check_workers
 
 
 def check(device: options.Device = None) -> None:
     """Check the install, and print versions for a bug report.
 
-    Each operator is compared with the same maths in plain PyTorch, in float64.
+    Each operator is compared with the same maths in plain PyTorch, in float64. Two files are then
+    scored through worker processes.
     """
-    from s2f_kernels.selftest import versions
-
     with terminal(), options.process_on(device, "fp32") as chosen:
-        for name, version in versions().items():
+        for name, version in selftest.versions().items():
             say(f"{name}: {version}", console=out)
         _show_checks(chosen)
 
 
-def _show_checks(device: "torch.device") -> None:
-    from s2f_kernels.selftest import run_checks
-
-    checks = run_checks(device)
+def _show_checks(device: torch.device) -> None:
+    checks = [*selftest.run_checks(device), check_workers(device)]
     shown = table(f"operator on {device}", "back end", "error", "limit", "", names=2)
     for result in checks:
         numbers = f"{result.error:.1e}", f"{result.tolerance:.0e}"
@@ -56,9 +57,6 @@ def demo(
 
     It first checks the kernels, and saves no weights.
     """
-    from s2fnet.demo import run_demo
-    from s2fnet.plots import check_figure_path
-
     with terminal() as monitor, options.process_on(device, "tf32") as chosen:
         check_figure_path(output)
         _show_checks(chosen)

@@ -248,6 +248,28 @@ def test_check_fails_on_a_mismatch(monkeypatch):
         assert "smash: [x] broke" in result.stderr
 
 
+def lose_the_pixels(call, slot, data):
+    data.zero_()
+
+
+@pytest.mark.parametrize(
+    ("place", "fault", "message"),
+    [
+        ("workers.memory_file", AttributeError("no memfd_create"), "no memfd_create"),
+        ("workers._obey_only_the_parent", lambda: os._exit(3), "a worker process died"),
+        ("workers._transfer", lose_the_pixels, "1 of 1 checks failed"),
+        ("images.as_rgb", OSError("no decoder"), "a.png: cannot be decoded: no decoder"),
+    ],
+)
+def test_check_fails_where_a_job_with_workers_would(monkeypatch, place, fault, message):
+    monkeypatch.setattr(selftest, "run_checks", lambda device: [])
+    assert re.search(r"scoring two files .* ok", run("check --device cpu").stdout)
+    with mock.patch(f"s2fnet.data.{place}", side_effect=fault):
+        result = run("check --device cpu", 1)
+    assert re.search(r"scoring two files .* FAILED", result.stdout)
+    assert message in result.stderr
+
+
 def test_the_demo_learns_its_toy_task(monkeypatch):
     monkeypatch.setattr(selftest, "run_checks", lambda device: [])
     printed = run("demo --image-size 64").stdout
