@@ -16,6 +16,7 @@ CONFIDENCE = 0.95  # that the true error, on more images of the same kind, is wi
 SET_WEIGHT = 100  # the most images that a set's class counts for, however many it has
 
 _FLATTEST = 1e-9  # a slope must be positive, or the ranking would be lost
+_OVER_THE_PENALTY = 1e9  # the images' weight, so that scikit-learn's ridge term has no say
 
 
 class Sample(NamedTuple):
@@ -72,10 +73,10 @@ def _fit_line(samples: list[Sample]) -> tuple[float, float]:
     faked = np.repeat([slip, 1 - slip], [*map(len, scores)])
     x, weight = np.concatenate(scores), np.concatenate(weights)
     centre, spread = x.mean(), x.std() or 1.0
-    fit = LogisticRegression(C=1e9, tol=1e-8).fit(
+    fit = LogisticRegression(tol=1e-8).fit(
         np.tile((x - centre) / spread, 2)[:, None],
         np.repeat([REAL, FAKE], len(x)),
-        np.concatenate([weight * (1 - faked), weight * faked]),
+        np.concatenate([weight * (1 - faked), weight * faked]) * _OVER_THE_PENALTY,
     )
     slope = max(float(fit.coef_[0, 0] / spread), _FLATTEST)
     return slope, float(fit.intercept_[0] - slope * centre)
