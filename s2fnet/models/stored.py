@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import safetensors
 import torch
+from torch.serialization import MAGIC_NUMBER
 
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import PathLike
@@ -23,6 +24,13 @@ _BYSTANDERS = (
     *(f"numpy.{c}.multiarray.{n}" for c in ("core", "_core") for n in ("scalar", "_reconstruct")),
     *(f"pathlib.{m}{n}Path" for m in ("", "_local.") for n in ("Posix", "Windows", "PurePosix")),
     *(f"datetime.{name}" for name in ("date", "datetime", "timedelta", "timezone")),
+)
+# Parts of a zip file that show it to be a whole program.
+_PROGRAMS = {"constants.pkl": "a TorchScript archive", "archive_format": "an exported program"}
+_OLD_MARKS = MAGIC_NUMBER.to_bytes(10, "little"), b"%d" % MAGIC_NUMBER  # by pickle's protocol
+_SAVE_AGAIN = (
+    "torch cannot read that safely, and nothing was executed. If you trust the file, convert it: "
+    'torch.save(torch.load(path, "cpu", weights_only=False), new_path)'
 )
 _ALLOWING = threading.Lock()  # torch keeps one list of allowed names for the whole process
 
@@ -40,10 +48,6 @@ class _Placeholder:
         pass
 
 
-class _Damaged(Exception):
-    pass
-
-
 @contextmanager
 def naming(path: PathLike) -> Iterator[None]:
     """Puts the file's name before the message of an InputError."""
@@ -59,6 +63,8 @@ def read_stored(path: PathLike) -> Stored:
         start = file.read(64)
         if start.startswith(b"version https://git-lfs"):
             raise InputError("a Git LFS pointer, not the weights: fetch them with `git lfs pull`")
+        if any(mark in start for mark in _OLD_MARKS):
+            raise InputError(f"in torch's old format, from before version 1.6: {_SAVE_AGAIN}")
         try:
             if start[8:9] == b"{":  # the length of safetensors' header, then its JSON
                 with safetensors.safe_open(path, "pt") as stored:
@@ -67,14 +73,16 @@ def read_stored(path: PathLike) -> Stored:
             if start.startswith(b"PK"):
                 _check_members(file)
             return Stored(_unpickle(file), {})
-        except _Damaged as error:
-            raise InputError(f"damaged: the checksum of its part {error} is wrong") from None
+        except InputError:
+            raise
         except Exception as error:  # the unpickler fails on damage with errors of every kind
             if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
                 raise InputError(
                     f"refused, and nothing was executed: the pickle carries code ({named[1]}). "
                     "If you trust it, save its state dict alone and load that"
                 ) from None
+            if start.startswith(b"PK") and "Unsupported operand" in str(error):
+                raise InputError(f"saved with another pickle_protocol: {_SAVE_AGAIN}") from None
             raise InputError("truncated, damaged or not a checkpoint") from error
 
 
@@ -82,12 +90,16 @@ def _check_members(file: BinaryIO) -> None:
     """torch.save writes a CRC for each part, or else zero, and torch.load checks none."""
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
+            if program := _PROGRAMS.get(member.filename.partition("/")[2]):
+                raise InputError(f"{program}, not a checkpoint: save the model's state dict")
             try:
                 with archive.open(member) as part:
                     while member.CRC and part.read(2**20):
                         pass
             except zipfile.BadZipFile:
-                raise _Damaged(repr(member.filename)) from None
+                raise InputError(
+                    f"damaged: the checksum of its part {member.filename!r} is wrong"
+                ) from None
 
 
 def _unpickle(file: BinaryIO) -> Any:

@@ -199,9 +199,8 @@ def test_what_lies_around_and_inside_the_weights(tmp_path, states):
         assert_loads(tmp_path / "m.pth", content, states[0])
 
 
-@pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("allowed", [[], [argparse.Namespace]])
-def test_a_training_script_s_own_notes_are_passed_over(tmp_path, states, zipped, allowed):
+def test_a_training_script_s_own_notes_are_passed_over(tmp_path, states, allowed):
     notes = {
         "args": argparse.Namespace(lr=np.float32(1), root=Path("data"), steps=range(3)),
         "best": np.float64(0.9),
@@ -212,7 +211,7 @@ def test_a_training_script_s_own_notes_are_passed_over(tmp_path, states, zipped,
     with torch.serialization.safe_globals(allowed):
         before = set(torch.serialization.get_safe_globals())
         content = {"net": states[0], **notes}
-        assert_loads(tmp_path / "m.pth", content, states[0], _use_new_zipfile_serialization=zipped)
+        assert_loads(tmp_path / "m.pth", content, states[0])
         assert set(torch.serialization.get_safe_globals()) == before
 
 
@@ -304,15 +303,41 @@ def test_a_missing_file_is_named(tmp_path):
         load(tmp_path / "absent.pth")
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_code_in_a_pickle_never_runs(tmp_path, states, zipped):
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+@pytest.mark.parametrize(
+    ("zipped", "protocol", "cause"),
+    [*((False, n, "torch's old format") for n in (1, 2, 5)), (True, 5, "another pickle_protocol")],
+)
+def test_a_file_that_torch_cannot_read_safely_is_named_with_a_way_out(
+    tmp_path, states, zipped, protocol, cause
+):
+    path, new_path = tmp_path / "old.pth", tmp_path / "new.pth"
+    torch.save(states[0], path, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    with pytest.raises(ValueError, match=cause) as refusal:
+        load(path)
+    exec(str(refusal.value).partition("convert it: ")[2], {"torch": torch} | locals())
+    torch.save(states[0], path)
+    assert_same_state(load(new_path), load(path))
+
+
+def test_a_whole_program_is_named(tmp_path):
+    torch.export.save(torch.export.export(nn.Linear(2, 2), (torch.ones(2),)), tmp_path / "m.pt2")
+    refused(tmp_path / "m.pt2", "an exported program.*state dict")
+    torch.save({}, tmp_path / "m.pt")
+    with zipfile.ZipFile(tmp_path / "m.pt", "a") as archive:
+        archive.writestr("m/constants.pkl", b"")  # by which torch knows one too
+    refused(tmp_path / "m.pt", "a TorchScript archive.*state dict")
+
+
+@pytest.mark.parametrize(("zipped", "cause"), [(True, "carries code"), (False, "old format")])
+def test_code_in_a_pickle_never_runs(tmp_path, states, zipped, cause):
     class Toucher:
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
 
     content = {"model": states[0], "args": argparse.Namespace(inside=Toucher())}
     torch.save(content, tmp_path / "m.pth", _use_new_zipfile_serialization=zipped)
-    refused(tmp_path / "m.pth", "carries code")
+    refused(tmp_path / "m.pth", cause)
     assert not (tmp_path / "ran").exists()
 
 
