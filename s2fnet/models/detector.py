@@ -141,7 +141,7 @@ class Detector(nn.Module):
 
     def _head_may_run_by_rows(self) -> bool:
         """A graph must serve every batch size, and a hook expects the whole batch."""
-        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # ONNX's older exporter
         return not traced and not any(map(is_hooked, self.head.modules()))
 
     def _named_stages(self) -> list[Named]:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import MethodType
 
-import torch
 from torch import nn
 
 _FOLLOW_THE_MODE = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd)
@@ -22,11 +21,9 @@ def eval_twin[Model: nn.Module](module: Model) -> Model:
         return eval_twin(module.get_submodule("_orig_mod"))  # type: ignore[return-value]
     if _hides_its_mode(module) and _is_training(module):
         raise ValueError(
-            f"a {type(module).__name__} in the model is scripted, or has a forward set on the "
-            "instance, so it cannot run as in eval mode: call model.eval() first"
+            f"a {type(module).__name__} in the model has a forward set on the instance, so it "
+            "cannot run as in eval mode: call model.eval() first"
         )
-    if isinstance(module, torch.jit.ScriptModule):
-        return module
     twin = object.__new__(type(module))
     for name, value in vars(module).items():
         bound = isinstance(value, MethodType) and value.__self__ is module
@@ -58,9 +55,7 @@ def _is_training(module: nn.Module) -> bool:
 
 
 def _hides_its_mode(module: nn.Module) -> bool:
-    """Whether a copy could still reach the original's mode, through a closure or through C++."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return True
+    """Whether a copy could still reach the original's mode, through a closure."""
     return "forward" in vars(module) and any(
         isinstance(part, _FOLLOW_THE_MODE) for part in module.modules()
     )

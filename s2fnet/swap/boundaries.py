@@ -64,8 +64,6 @@ def guarded(modules: list[nn.Module]) -> Iterator[None]:
     """What it adds does nothing on a thread without a tape."""
     with ExitStack() as stack:
         for module in modules:
-            if isinstance(module, torch.jit.ScriptModule):
-                continue
             hooked = module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
             if hooked:
                 stack.enter_context(module.register_forward_hook(_real_output, prepend=True))

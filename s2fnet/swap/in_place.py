@@ -4,7 +4,6 @@ A class, unlike a function stored on the instance, follows the model into deep c
 DataParallel's replicas, and leaves its modules, parameters and keys as they are.
 """
 
-import copy
 import copyreg
 import functools
 from collections.abc import Callable
@@ -64,8 +63,6 @@ def check_model(model: Any) -> None:
 
 def _entries(module: nn.Module) -> list[Any]:
     """The modules whose forward a program calls."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return []
     wraps = (
         isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
         or "_orig_mod" in module._modules
@@ -133,11 +130,6 @@ class _Fused(nn.Module):
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
         vars(self).pop("_s2f_glue", None)  # from the first release
-
-    def __prepare_scriptable__(self) -> nn.Module:
-        plain = copy.copy(self)
-        plain.__class__ = self._s2f_own_class  # type: ignore[assignment]
-        return plain
 
 
 @functools.cache

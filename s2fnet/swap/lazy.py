@@ -1,8 +1,8 @@
 """The tensor that stands for a call that has been put off, and its place in autograd's graph.
 
 Most lazy tensors are replaced by real ones, and their own history is never used. It is there for
-those that stay: one that reaches a custom autograd Function or TorchScript, which ask nobody, and
-one that is needed after a fused run has skipped it. That history runs each call again, in PyTorch.
+those that stay: one that reaches a custom autograd Function, which asks nobody, and one that is
+needed after a fused run has skipped it. That history runs each call again, in PyTorch.
 """
 
 import sys

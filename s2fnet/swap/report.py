@@ -62,8 +62,8 @@ def fusion_report(model: nn.Module, example: Any) -> FusionReport:
 
 def _twin(module: Any, twins: dict[int, Any]) -> Any:
     """Shares parameters and hooks. deepcopy would refuse a model that holds a lock or a graph."""
-    if module is None or isinstance(module, torch.jit.ScriptModule):
-        return copy.deepcopy(module)
+    if module is None:
+        return None
     if id(module) not in twins:
         twin = twins[id(module)] = object.__new__(type(module))
         for name, value in vars(module).items():
