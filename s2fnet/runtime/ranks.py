@@ -68,7 +68,9 @@ class Ranks:
 
     def follow_leader(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
-            dist.broadcast(tensor, src=0)
+            dist.broadcast(whole := tensor.contiguous(), src=0)  # it sends raw memory
+            if whole is not tensor:
+                tensor.detach().copy_(whole)
 
     def sum_gradients(self, parameters: list[Tensor], loss: Tensor) -> Tensor:
         """Sums the gradients and the loss over all processes, in one message of 5 MB.
@@ -82,8 +84,11 @@ class Ranks:
         flat = torch.cat([part.reshape(-1) for part in (*grads, loss)])
         dist.all_reduce(flat)
         *parts, loss = flat.split([*(p.numel() for p in parameters), 1])
-        for parameter, part in zip(parameters, parts, strict=True):
-            parameter.grad = part.view_as(parameter)
+        for parameter, grad, part in zip(parameters, grads, parts, strict=True):
+            # Autograd gives a gradient its parameter's layout, and fused optimisers count on that.
+            whole = part.view_as(grad)
+            fits = grad.is_contiguous() and grad.dtype == whole.dtype
+            parameter.grad = whole if fits else grad.copy_(whole)
         return loss[0]
 
 

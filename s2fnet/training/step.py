@@ -1,7 +1,6 @@
 """One step of training, on binary cross-entropy."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,16 +14,14 @@ from s2fnet.models.inference import logits_of, runs_fused
 from s2fnet.runtime.precision import autocast, float32_mode
 from s2fnet.runtime.ranks import ALONE, Ranks
 from s2fnet.scoring.files import transform_for
+from s2fnet.training.adam import Adam
 from s2fnet.training.average import Average
 from s2fnet.training.learner import bare
 from s2fnet.training.recipe import Recipe
 from s2fnet.training.soap import Soap
 from s2fnet.training.statistics import learning_norms, set_median_statistics
 
-_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "adam": partial(torch.optim.Adam, fused=True),
-    "soap": Soap,
-}
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {"adam": Adam, "soap": Soap}
 
 
 class Trainer:

@@ -87,7 +87,8 @@ def _gated(layer: Layer, source: Activated) -> tuple[Tensor, ...]:
     if (lfa := layer.gate) is None:
         return ()
     assert source.affine is not None
-    bin_weights = lfa.mask.float() if layer.squashed else lfa.mask.float().sigmoid()
+    mask = lfa.mask.float().contiguous()
+    bin_weights = mask if layer.squashed else mask.sigmoid()
     energy = activated_energy(source, bin_weights)
     return gate(lfa, source.affine, energy), energy, bin_weights, lfa.weight
 

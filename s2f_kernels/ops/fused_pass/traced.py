@@ -161,8 +161,7 @@ def _fused_pass(
     out, records = sweeps.forward(Plan(layers, mean or (), std or (), dtype), x, keep)
     for index, (layer, record) in enumerate(zip(layers, records, strict=False)):
         if layer.squashed and layer.gate:  # they are the mask itself, and no output may be an input
-            own = record.bin_weights.clone(memory_format=torch.contiguous_format)
-            records[index] = record._replace(bin_weights=own)
+            records[index] = record._replace(bin_weights=record.bin_weights.clone())
     return _outputs(out, _statistics(layers), records)
 
 
