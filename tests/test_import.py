@@ -13,3 +13,18 @@ print(sorted(heavy & (set(sys.modules) - before)), torch.cuda.is_initialized())
 
 def test_import_and_first_call_load_nothing_heavy_and_start_no_cuda_context():
     assert subprocess.check_output([sys.executable, "-c", PROGRAM], text=True) == "[] False\n"
+
+
+EAGERLY = """
+import sys, torch
+sys.modules["pillow_heif"] = sys.modules["tensorboard"] = None
+if hasattr(sys, "set_lazy_imports_filter"):
+    sys.set_lazy_imports_filter(lambda importer, *_: not importer.startswith("s2f"))
+import s2fnet.cli
+print("s2fnet.training.job" in sys.modules, torch.cuda.is_initialized())
+"""
+
+
+def test_lazy_imports_work_where_they_are_eager_and_optional_packages_are_missing():
+    """As on a GPU host with an older Python."""
+    assert subprocess.check_output([sys.executable, "-c", EAGERLY], text=True) == "True False\n"

@@ -1,4 +1,4 @@
-"""The `s2fnet` command. Each command imports its job when it runs, so `--help` needs no torch."""
+"""The `s2fnet` command. Its modules import their jobs lazily, so `--help` needs no torch."""
 
 import io
 import sys

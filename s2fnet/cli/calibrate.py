@@ -1,5 +1,13 @@
 """`s2fnet calibrate`."""
 
+__lazy_modules__ = [
+    "s2fnet.cli.terminal",
+    "s2fnet.cli.verdicts",
+    "s2fnet.models.checkpoint",
+    "s2fnet.scoring",
+    "s2fnet.scoring.files",
+]
+
 from pathlib import Path
 from typing import Annotated, get_args
 
@@ -8,8 +16,11 @@ from typer import Option
 from s2fnet.cli import options
 from s2fnet.cli.terminal import leads, out, say, terminal
 from s2fnet.cli.verdicts import show_decided
+from s2fnet.models.checkpoint import BUILTIN
 from s2fnet.models.config import ModelFlags
 from s2fnet.runtime.settings import MAX_ERROR, SEED, Check
+from s2fnet.scoring import calibrating
+from s2fnet.scoring.files import Scoring
 
 
 def calibrate(
@@ -57,10 +68,6 @@ def calibrate(
         terminal() as monitor,
         options.loaded_model(weights, device, flags, precision, fused) as model,
     ):
-        from s2fnet.models.checkpoint import BUILTIN
-        from s2fnet.scoring import calibrating
-        from s2fnet.scoring.files import Scoring
-
         calibrating.check_output(output, weights or BUILTIN)
         result = calibrating.calibrate(
             model,

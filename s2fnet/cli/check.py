@@ -1,6 +1,13 @@
 """`s2fnet check`, and `s2fnet demo`, which starts with it."""
 
-__lazy_modules__ = ["torch", "s2f_kernels", "s2fnet.demo", "s2fnet.plots", "s2fnet.scoring.trial"]
+__lazy_modules__ = [
+    "torch",
+    "s2f_kernels",
+    "s2fnet.cli.terminal",
+    "s2fnet.demo",
+    "s2fnet.plots",
+    "s2fnet.scoring.trial",
+]
 
 from pathlib import Path
 from typing import Annotated

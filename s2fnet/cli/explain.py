@@ -1,5 +1,13 @@
 """`s2fnet explain`."""
 
+__lazy_modules__ = [
+    "s2fnet.cli.terminal",
+    "s2fnet.cli.verdicts",
+    "s2fnet.plots",
+    "s2fnet.plots.explanation",
+    "s2fnet.scoring",
+]
+
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +17,10 @@ from s2fnet.cli import options
 from s2fnet.cli.terminal import say, terminal
 from s2fnet.cli.verdicts import say_how_to_read, show_verdict
 from s2fnet.models.config import ModelFlags
+from s2fnet.plots import check_figure_path, save_figure
+from s2fnet.plots.explanation import plot_explanation
 from s2fnet.runtime.settings import SEED
+from s2fnet.scoring import explaining
 
 
 def explain(
@@ -32,12 +43,8 @@ def explain(
         image_size=image_size, patch_power=patch_power, region_quantile=region_quantile, draws=draws
     )
     with terminal(), options.loaded_model(weights, device, flags, fused=fused) as model:
-        from s2fnet.plots import check_figure_path, save_figure
-        from s2fnet.plots.explanation import plot_explanation
-        from s2fnet.scoring.explaining import explain
-
         check_figure_path(output, [image, weights])
-        explanation = explain(model, image, threshold=threshold, seed=seed)
+        explanation = explaining.explain(model, image, threshold=threshold, seed=seed)
         is_calibrated = model.judge(threshold).has_thresholds
         show_verdict(str(image), *explanation.verdict, is_calibrated)
         save_figure(plot_explanation(explanation), output)

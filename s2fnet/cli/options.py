@@ -1,20 +1,29 @@
 """Flags that several commands share."""
 
+__lazy_modules__ = [
+    "s2f_kernels.precision",
+    "s2fnet.cli.terminal",
+    "s2fnet.models.checkpoint",
+    "s2fnet.models.detector",
+    "s2fnet.runtime.devices",
+    "torch",
+]
+
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+import torch
 from typer import Option
 
+from s2f_kernels.precision import without_tf32
 from s2fnet.cli.terminal import leads, say
+from s2fnet.models.checkpoint import load
 from s2fnet.models.config import ModelFlags
+from s2fnet.models.detector import Detector
 from s2fnet.runtime import settings
-
-if TYPE_CHECKING:
-    import torch
-
-    from s2fnet.models.detector import Detector
+from s2fnet.runtime.devices import made_current, pick_device
 
 Device = Annotated[
     str | None, Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if there is one")
@@ -84,11 +93,8 @@ DEGRADATIONS = (
 
 
 @contextmanager
-def process_on(device: str | None, precision: settings.Precision) -> Iterator["torch.device"]:
+def process_on(device: str | None, precision: settings.Precision) -> Iterator[torch.device]:
     """A command owns its process, so it sets torch's switches, which is the fastest way."""
-    from s2f_kernels.precision import without_tf32
-    from s2fnet.runtime.devices import made_current, pick_device
-
     chosen = pick_device(device)
     with made_current(chosen), without_tf32() if precision == "fp32" else nullcontext():
         yield chosen
@@ -101,9 +107,7 @@ def loaded_model(
     flags: ModelFlags = ModelFlags(),  # noqa: B008
     precision: settings.Precision = "fp32",
     fused: bool = True,
-) -> Iterator["Detector"]:
-    from s2fnet.models.checkpoint import load
-
+) -> Iterator[Detector]:
     model = load(weights, fused)
     was_calibrated = model.calibration is not None
     model.config = flags.applied_to(model.config)

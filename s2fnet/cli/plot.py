@@ -1,22 +1,43 @@
 """`s2fnet plot`."""
 
+__lazy_modules__ = [
+    "matplotlib.figure",
+    "s2fnet.cli.terminal",
+    "s2fnet.models.checkpoint",
+    "s2fnet.models.networks",
+    "s2fnet.plots",
+    "s2fnet.plots.curves",
+    "s2fnet.plots.masks",
+    "s2fnet.plots.patches",
+    "s2fnet.plots.sample",
+    "s2fnet.plots.spectrum",
+    "s2fnet.plots.texture",
+    "s2fnet.plots.tsne",
+]
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from matplotlib.figure import Figure
 from typer import Option
 
 from s2fnet.cli import options
 from s2fnet.cli.terminal import Terminal, say, terminal
+from s2fnet.models.checkpoint import load
 from s2fnet.models.config import ModelFlags
+from s2fnet.models.networks import build
+from s2fnet.plots import check_figure_path, save_figure
+from s2fnet.plots.curves import plot_curves
+from s2fnet.plots.masks import plot_masks
+from s2fnet.plots.patches import plot_patches
+from s2fnet.plots.sample import Sample
+from s2fnet.plots.spectrum import plot_spectrum
+from s2fnet.plots.texture import plot_texture
+from s2fnet.plots.tsne import plot_tsne
 from s2fnet.runtime.settings import PLOTTED_IMAGES, SEED
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from s2fnet.plots.sample import Sample
 
 app = typer.Typer(
     help="Draw the paper's figures from your images and weights.", no_args_is_help=True
@@ -28,26 +49,19 @@ Limit = Annotated[int, Option(help="Most images drawn from each class of each se
 
 @contextmanager
 def _drawing(output: Path, *inputs: Path | None) -> Iterator[Terminal]:
-    from s2fnet.plots import check_figure_path
-
     with terminal() as monitor:
         check_figure_path(output, inputs)
         yield monitor
     monitor.fail_if_missing()
 
 
-def _sample(output: Path, *arguments: Any) -> "Sample":
-    from s2fnet.plots import check_figure_path
-    from s2fnet.plots.sample import Sample
-
+def _sample(output: Path, *arguments: Any) -> Sample:
     sample = Sample(*arguments)
     check_figure_path(output, sample.paths)
     return sample
 
 
-def _save(figure: "Figure", output: Path) -> None:
-    from s2fnet.plots import save_figure
-
+def _save(figure: Figure, output: Path) -> None:
     save_figure(figure, output)
     say(f"Wrote {output}")
 
@@ -65,10 +79,6 @@ def patches(
     region_quantile: options.RegionQuantile = None,
 ) -> None:
     """The patches chosen from an image, and its two mosaics."""
-    from s2fnet.models.checkpoint import load
-    from s2fnet.models.networks import build
-    from s2fnet.plots.patches import plot_patches
-
     flags = ModelFlags(
         image_size=image_size, patch_power=patch_power, region_quantile=region_quantile
     )
@@ -89,8 +99,6 @@ def spectrum(
     num_workers: options.Workers = None,
 ) -> None:
     """Mean spectra of real and fake images (Figures 1 and 4)."""
-    from s2fnet.plots.spectrum import plot_spectrum
-
     with _drawing(output) as monitor:
         _save(
             plot_spectrum(
@@ -110,8 +118,6 @@ def texture(
     num_workers: options.Workers = None,
 ) -> None:
     """The patches' entropy and texture (Figures 2 and 3)."""
-    from s2fnet.plots.texture import plot_texture
-
     with _drawing(output) as monitor:
         _save(
             plot_texture(_sample(output, data_root, limit, seed, num_workers, monitor, split)),
@@ -123,8 +129,6 @@ def texture(
 def masks(weights: options.Weights = None, output: Output = Path("outputs/masks.png")) -> None:
     """The learned frequency masks (Figures 6 and 8)."""
     with _drawing(output, weights), options.loaded_model(weights, "cpu") as model:
-        from s2fnet.plots.masks import plot_masks
-
         _save(plot_masks(model), output)
 
 
@@ -141,8 +145,6 @@ def tsne(
 ) -> None:
     """A t-SNE map of the model's features (Figure 9)."""
     with _drawing(output, weights) as monitor, options.loaded_model(weights, device) as model:
-        from s2fnet.plots.tsne import plot_tsne
-
         _save(
             plot_tsne(model, _sample(output, data_root, limit, seed, num_workers, monitor, split)),
             output,
@@ -157,7 +159,5 @@ def curves(
     output: Output = Path("outputs/curves.png"),
 ) -> None:
     """Loss, accuracy and average precision by epoch."""
-    from s2fnet.plots.curves import plot_curves
-
     with _drawing(output, *run):
         _save(plot_curves(*run), output)

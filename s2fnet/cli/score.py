@@ -1,8 +1,16 @@
 """`s2fnet eval` and `s2fnet predict`."""
 
+__lazy_modules__ = [
+    "s2fnet.cli.terminal",
+    "s2fnet.cli.verdicts",
+    "s2fnet.scoring",
+    "s2fnet.scoring.files",
+    "s2fnet.scoring.prediction",
+]
+
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -12,9 +20,9 @@ from s2fnet.cli.verdicts import cells_of, say_how_to_read, show_decided, show_ve
 from s2fnet.models.config import ModelFlags
 from s2fnet.runtime.settings import SEED
 from s2fnet.runtime.text import printable
-
-if TYPE_CHECKING:
-    from s2fnet.scoring.evaluation import Evaluation
+from s2fnet.scoring import evaluation
+from s2fnet.scoring.files import Scoring
+from s2fnet.scoring.prediction import predict_files
 
 Resume = Annotated[
     bool, Option("--resume", help="Go on where the same command stopped writing --output.")
@@ -60,9 +68,6 @@ def evaluate(
         terminal() as monitor,
         options.loaded_model(weights, device, flags, precision, fused) as model,
     ):
-        from s2fnet.scoring import evaluation
-        from s2fnet.scoring.files import Scoring
-
         result = evaluation.evaluate(
             model,
             data_root,
@@ -82,7 +87,7 @@ def evaluate(
         monitor.fail_if_skipped()
 
 
-def _show(result: "Evaluation") -> None:
+def _show(result: evaluation.Evaluation) -> None:
     rows = [["testset", "real", "fake", "skip", "acc", "AP", "r_acc", "f_acc", "AUC"]]
     rows[0] += ["TPR@1%", "TPR@5%"]
     for name, m in result.rows():
@@ -142,9 +147,6 @@ def predict(
         terminal(bar=not (printing and out.is_terminal)) as monitor,
         options.loaded_model(weights, device, flags, precision, fused) as model,
     ):
-        from s2fnet.scoring.files import Scoring
-        from s2fnet.scoring.prediction import predict_files
-
         scoring = Scoring(seed, precision, None, batch_size, num_workers)
         verdicts, judge = Counter(real=0, fake=0), model.judge(threshold)
         for result in predict_files(

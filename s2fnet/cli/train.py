@@ -1,5 +1,7 @@
 """`s2fnet train`."""
 
+__lazy_modules__ = ["s2fnet.cli.terminal", "s2fnet.training", "s2fnet.training.run"]
+
 import dataclasses
 import shlex
 import signal
@@ -16,7 +18,9 @@ from s2fnet.cli import options
 from s2fnet.cli.terminal import say, terminal
 from s2fnet.models.config import Lfa, Variant
 from s2fnet.runtime.settings import CHECKPOINT_SECONDS
+from s2fnet.training import job
 from s2fnet.training.recipe import Optimizer, Recipe, Schedule
+from s2fnet.training.run import Stopped
 
 
 def train(
@@ -104,9 +108,6 @@ def train(
     # A default must not be taken for a wish to change a resumed run.
     sources = {f.name: context.get_parameter_source(f.name) for f in dataclasses.fields(Recipe)}
     given = {n: context.params[n] for n, s in sources.items() if s and s.name != "DEFAULT"}
-    from s2fnet.training import job
-    from s2fnet.training.run import Stopped
-
     with (
         terminal() as monitor,
         options.process_on(device, precision) as chosen,

@@ -1,15 +1,14 @@
 """Verdicts, and tables of them, on the terminal."""
 
+__lazy_modules__ = ["s2fnet.scoring.metrics"]
+
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import typer
 
 from s2fnet.cli.terminal import lines_of_table, out, say
 from s2fnet.runtime.text import number_cell, printable
-
-if TYPE_CHECKING:
-    from s2fnet.scoring.metrics import Metrics
+from s2fnet.scoring.metrics import Metrics
 
 _COLOURS = {"real": "blue", "fake": "red", "unsure": "yellow"}
 
@@ -32,7 +31,7 @@ def cells_of(*shares: float | None) -> list[str]:
     return [number_cell(share, 4) or "-" for share in shares]
 
 
-def show_decided(heading: str, named: Iterable[tuple[str, "Metrics"]]) -> None:
+def show_decided(heading: str, named: Iterable[tuple[str, Metrics]]) -> None:
     rows = [[heading, "decided", "wrong/decided", "real as fake", "fake as real"]]
     rows += ([printable(n), *cells_of(m.decided, m.wrong, m.r_wrong, m.f_wrong)] for n, m in named)
     for line in lines_of_table(rows):

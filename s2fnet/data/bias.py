@@ -1,5 +1,7 @@
 """Whether a file's format or size alone would give its label, at a balanced accuracy of 75%."""
 
+__lazy_modules__ = ["scipy.stats"]
+
 from collections import Counter
 from statistics import median_low
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ def batches_of(
     images: Iterable[ImageLike], transform: Transform, size: int, examine: Examine | None = None
 ) -> Iterator[Batch]:
     read = ((i, *_read(i, image, transform, examine)) for i, image in enumerate(images))
-    while some := list(islice(read, size)):
+    for some in batched(read, size):
         indices, views, doubts = zip(*some, strict=True)
         device = views[0].device  # some images may be on a GPU, and some not
         yield Batch(torch.stack([view.to(device) for view in views]), [*indices], doubts=doubts)

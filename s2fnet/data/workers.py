@@ -4,6 +4,8 @@ torch's DataLoader would not do. It hands batches over in /dev/shm, which a cont
 and it answers a worker's death by raising from a signal handler, wherever the caller then is.
 """
 
+__lazy_modules__ = ["joblib"]
+
 import fcntl
 import gc
 import mmap

@@ -1,5 +1,7 @@
 """Feeding files to the scoring loop, for prediction, evaluation, validation and the plots."""
 
+__lazy_modules__ = ["s2fnet.data.degrade"]  # SciPy would delay every other job's start
+
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 
 from s2f_kernels.checks import UnusableImageError
 from s2fnet.data.batch import Batch, Examine, Transform
+from s2fnet.data.degrade import degradation
 from s2fnet.data.draws import repeated
 from s2fnet.data.loader import Batches
 from s2fnet.data.paths import Paths
@@ -124,14 +127,6 @@ class _ExaminedBatches(Batches):
         return super().make(number, bench, fatal)._replace(doubts=doubts)
 
 
-def _degradations(scoring: Scoring) -> list[Transform]:
-    if not scoring.degrade:
-        return []
-    from s2fnet.data.degrade import degradation  # SciPy would delay every other job's start
-
-    return [degradation(scoring.degrade)]
-
-
 def score(
     model: nn.Module,
     paths: Paths,
@@ -154,7 +149,9 @@ def score(
     draws, single = scoring.draws_for(model), transform_for(model, scoring.transform, scoring.seed)
     examiner = _Examiner(repeated(single, draws), examine)
     order = range(len(paths)) if order is None else order
-    transforms: list[Transform] = [*_degradations(scoring), examiner]
+    transforms: list[Transform] = [examiner]
+    if scoring.degrade:
+        transforms.insert(0, degradation(scoring.degrade))
     batches = _ExaminedBatches(paths, order, size, transforms, examiner=examiner)
     # A lone file has nothing to overlap with, and no other file's score to protect.
     workers = 0 if scoring.num_workers is None and len(paths) == 1 else scoring.num_workers

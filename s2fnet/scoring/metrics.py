@@ -1,5 +1,7 @@
 """The paper's measures of a detector. What is not defined is None."""
 
+__lazy_modules__ = ["scipy.special", "sklearn.metrics"]
+
 from collections.abc import Iterable
 from statistics import fmean
 from typing import Any, NamedTuple

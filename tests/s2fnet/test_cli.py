@@ -30,15 +30,25 @@ def run(line, code=0):
     return result
 
 
-def test_help_imports_no_torch(pytestconfig):
-    command = [sys.executable, "-X", "importtime", "-m", "s2fnet", "train", "--help"]
-    result = subprocess.run(
-        command, capture_output=True, text=True, cwd=pytestconfig.rootpath, check=True
-    )
-    assert "--train-root" in result.stdout
-    imported = {line.split()[-1] for line in result.stderr.splitlines()}
-    assert "typer" in imported
-    assert not imported & {"torch", "numpy", "PIL"}
+HEAVY = {"torch", "numpy", "PIL", "rich", "scipy", "sklearn", "matplotlib", "joblib", "pillow_heif"}
+SCORING = {"torch", "numpy", "PIL", "rich"}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="all imports are eager")
+@pytest.mark.parametrize(
+    ("line", "needed"),
+    [
+        ("train --help", set()),
+        ("predict data/[bold]gan/0_real/00.png --weights w.safetensors", SCORING),
+        ("train --train-root data --image-size 16 --epochs 1 --num-workers 0", {*SCORING, "scipy"}),
+    ],
+)
+def test_a_command_imports_only_what_it_needs(pytestconfig, monkeypatch, line, needed):
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+    command = [sys.executable, "-X", "importtime", "-m", "s2fnet", *line.split()]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split()[-1].partition(".")[0] for line in result.stderr.splitlines()}
+    assert imported & {*HEAVY, "typer"} == {*needed, "typer"}
 
 
 @pytest.mark.parametrize(("line", "first"), [("--help", "predict"), ("plot --help", "patches")])
