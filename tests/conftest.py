@@ -1,4 +1,6 @@
+import builtins
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -42,6 +44,35 @@ def pytest_itemcollected(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    lacks_a_card = item.get_closest_marker("gpu") and not torch.cuda.is_available()
+    return report if lacks_a_card else _failed_if_skipped(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failed_if_skipped((yield))
+
+
+def _failed_if_skipped(report):
+    """With S2F_NO_SKIPS a missing piece fails. A reason that starts with "by design" is none."""
+    if report.skipped and os.environ.get("S2F_NO_SKIPS") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not reason.startswith("by design"):
+            report.outcome, report.longrepr = "failed", f"S2F_NO_SKIPS forbids this skip: {reason}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _deprecations_fail(pytestconfig):
+    """Puts the project's filters before a test's own, which may ignore every warning."""
+    for line in pytestconfig.getini("filterwarnings"):
+        action, message, category = line.split(":")
+        warnings.filterwarnings(action, message, getattr(builtins, category))
 
 
 @pytest.fixture(autouse=True)

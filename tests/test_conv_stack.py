@@ -107,7 +107,7 @@ PLANS = {
 @pytest.mark.parametrize("plan", PLANS)
 def test_other_plans(plan, device):
     if plan == "three stems" and family(torch.device(device)) != "cpu":
-        pytest.skip("on a GPU these end written, which another case covers")
+        pytest.skip("by design: on a GPU these end written, which another case covers")
     model, shape = PLANS[plan]()
     plain, fused = with_twin(model)
     assert_same_calls(plain, fused, torch.randn(shape, requires_grad=True), calls=1)
