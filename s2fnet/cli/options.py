@@ -111,11 +111,13 @@ def loaded_model(
     model = load(weights, fused)
     was_calibrated = model.calibration is not None
     model.config = flags.applied_to(model.config)
-    if was_calibrated and model.calibration is None and leads():
-        say(
-            "warning: the checkpoint was calibrated for other patch settings, so its calibration "
-            "and thresholds are not used",
-            "yellow",
-        )
+    if was_calibrated and model.calibration is None:
+        model.calibration = None  # or it would warn again
+        if leads():
+            say(
+                "warning: the checkpoint was calibrated for other patch settings, so its "
+                "calibration and thresholds are not used",
+                "yellow",
+            )
     with process_on(device, precision) as chosen:
         yield model.to(chosen)

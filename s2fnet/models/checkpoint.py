@@ -7,7 +7,7 @@ from torch import nn
 
 from s2fnet.models import formats
 from s2fnet.models.detector import Detector
-from s2fnet.models.edits import first_edit
+from s2fnet.models.edits import first_edit, outline_of
 from s2fnet.models.public import public_content, restore_public
 from s2fnet.models.restore import check_finite, restore
 from s2fnet.models.stored import naming, read_stored
@@ -89,7 +89,7 @@ def edit_of(model: Detector) -> str | None:
         stock = restore(model.config, _copy_of_weights(model))
     except InputError as error:
         return str(error)
-    return first_edit(model, stock)
+    return first_edit(model, outline_of(stock))
 
 
 def inside_wrappers(model: nn.Module) -> nn.Module:

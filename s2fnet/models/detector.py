@@ -1,8 +1,11 @@
 """What both networks share: the forward pass, fused or layer by layer, and `predict`."""
 
+import os
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +20,14 @@ from s2fnet.data.draws import repeated
 from s2fnet.data.in_memory import ImageLike, as_many, batches_of
 from s2fnet.models.calibration import Calibration
 from s2fnet.models.config import ModelConfig
+from s2fnet.models.edits import Outline, first_edit, outline_of
 from s2fnet.models.fusing import Named, Parts, in_units_of, is_hooked, layers_of, obstacle
 from s2fnet.models.inference import device_of, infer
 from s2fnet.models.verdicts import Judge, Verdict
 from s2fnet.runtime.forks import protect_forked_children
 from s2fnet.runtime.settings import SEED
 
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _PREDICT_BATCH = 16
 _ROUNDINGS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -35,6 +40,16 @@ class _Fitted(NamedTuple):
     calibration: Calibration
     config: ModelConfig
     weights: Tensor
+    outline: Outline | None = None  # a pickled model may have none
+
+    def change_in(self, model: "Detector") -> str | None:
+        """What keeps the calibration from holding for the model as it is now."""
+        if replace(model.config, draws=1) != self.config:
+            return "it has other patch settings"
+        now = _all_weights(model)
+        if not any(torch.equal(now, self.weights.to(dtype).float()) for dtype in _ROUNDINGS):
+            return "it has other weights"
+        return first_edit(model, self.outline) if self.outline else None
 
 
 def _from_config(name: str) -> Any:
@@ -95,22 +110,29 @@ class Detector(nn.Module):
 
     @property
     def calibration(self) -> Calibration | None:
-        """None once the weights or the patch settings differ from those that it was set for."""
+        """None while the weights, layers or patch settings are not those that it was set for."""
         fitted = self._fitted
-        if fitted is None or replace(self.config, draws=1) != fitted.config:
-            return None
-        now = _all_weights(self)
-        holds = any(torch.equal(now, fitted.weights.to(dtype).float()) for dtype in _ROUNDINGS)
-        return fitted.calibration if holds else None
+        return fitted.calibration if fitted and not fitted.change_in(self) else None
 
     @calibration.setter
     def calibration(self, calibration: Calibration | None) -> None:
         config = replace(self.config, draws=1)
-        self._fitted = _Fitted(calibration, config, _all_weights(self)) if calibration else None
+        self._fitted = calibration and _Fitted(
+            calibration, config, _all_weights(self), outline_of(self)
+        )
 
     def judge(self, threshold: float | None = None) -> Judge:
-        """How this model's scores become verdicts."""
-        return Judge.of(self.calibration, self.config.draws, self.config.patch, threshold)
+        """How this model's scores become verdicts. It warns if a calibration no longer holds."""
+        fitted = self._fitted
+        if fitted and (change := fitted.change_in(self)):
+            fitted = None
+            warnings.warn(
+                f"the model has changed since it was calibrated ({change}), so its calibration and "
+                "thresholds are not used. Calibrate it again, or set model.calibration = None",
+                skip_file_prefixes=(_PACKAGE,),
+            )
+        calibration = fitted.calibration if fitted else None
+        return Judge.of(calibration, self.config.draws, self.config.patch, threshold)
 
     def predict(self, images: Images, seed: int | None = SEED) -> Tensor:
         """Fake probabilities [B], as in eval mode, and calibrated if the model is.

@@ -1,69 +1,130 @@
-"""Finds where a model is no longer what its config describes, and so what `load` would build."""
+"""Finds where a model's network differs from the one that it was built or calibrated as."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from s2f_kernels.nn import FrequencyAttention, SRMConv2d
-from s2fnet.models.detector import Detector
+from s2f_kernels.nn import ConvStack
 from s2fnet.models.eval_mode import eval_twin
 from s2fnet.models.fusing import is_hooked
 from s2fnet.models.inference import device_of
-from s2fnet.models.networks import ReferenceAttention, ReferenceSRMConv2d
+from s2fnet.models.unfused import WITH_KERNELS
 
 _BEHAVIOUR = ("forward", "features", "transform", "_join", "_branches")
 _NORMALISATION = ("mean", "std", "rich_descending", "subtracts")
 _NO_EFFECT_ON_SCORES = ("training", "inplace", "momentum")
+_PLAIN = bool, int, float, str, type(None)
 _SAME_IN_EVAL_MODE: dict[type, type] = {
     nn.SyncBatchNorm: nn.BatchNorm2d,
-    ReferenceSRMConv2d: SRMConv2d,
-    ReferenceAttention: FrequencyAttention,
+    ConvStack: nn.Sequential,
+    **WITH_KERNELS,
 }
 
 
-def first_edit(model: Detector, stock: Detector) -> str | None:
+class _Layer(NamedTuple):
+    kind: type
+    settings: dict[str, Any]
+    layers: dict[str, "_Layer"]
+
+
+class Outline(NamedTuple):
+    """All that decides a detector's scores, besides its config and its weights."""
+
+    kind: type
+    replaced: dict[str, int]  # methods that are set on the instance
+    normalisation: dict[str, Any]
+    layers: dict[str, _Layer]
+    hooks: list[int]  # their numbers, unless they only watch
+
+
+def outline_of(model: Any) -> Outline:
+    return _without_hooks(model)._replace(hooks=_acting_hooks(model))
+
+
+def _without_hooks(model: Any) -> Outline:
+    parts = [*model._modules, "high", "low"]  # a branch of LFA that is off is None
+    return Outline(
+        _own_class(model),
+        {name: id(vars(model)[name]) for name in _BEHAVIOUR[1:] if name in vars(model)},
+        {name: getattr(model, name) for name in _NORMALISATION},
+        {name: _layer(getattr(model, name, None)) for name in parts},
+        [],
+    )
+
+
+def first_edit(model: Any, before: Outline) -> str | None:
     """Describes a difference that could change a score, or returns None. Weights may differ."""
+    now = _without_hooks(model)
     for name in _BEHAVIOUR:
-        if getattr(type(model), name) is not getattr(type(stock), name):
-            return f"its class has another {name} than {type(stock).__name__}"
-        if name != "forward" and name in vars(model):
+        if getattr(now.kind, name) is not getattr(before.kind, name):
+            return f"its class has another {name} than {before.kind.__name__}"
+        if now.replaced.get(name) != before.replaced.get(name):
             return f"its {name} was replaced"
-    for name in _NORMALISATION:
-        if getattr(model, name) != getattr(stock, name):
+    for name, value in before.normalisation.items():
+        if now.normalisation[name] != value:
             return f"its {name} was changed"
-    for name in (*stock._modules, "high", "low"):  # a branch of LFA that is off is None
-        layer = getattr(stock, name, None)
-        if found := _layer_edit(name, getattr(model, name, None), layer):
+    for name, layer in before.layers.items():
+        if found := _layer_edit(name, now.layers.get(name, _layer(None)), layer):
             return found
-    if any(map(is_hooked, model.modules())) and _hooks_change_the_result(model):
+    if _acting_hooks(model) != before.hooks:  # last, since it runs the model
         return "a hook, or a forward set on an instance, changes its result"
     return None
 
 
-def _layer_edit(path: str, layer: Any, stock: Any) -> str | None:
-    if _kind(layer) is not _kind(stock):
-        return f"{path} is a {type(layer).__name__}, not a {_kind(stock).__name__}"
-    if stock is None:
-        return None
-    if len(layer._modules) != len(stock._modules):
-        return f"{path} has {len(layer._modules)} layers, not {len(stock._modules)}"
-    for name, value in vars(stock).items():
-        if name[0] != "_" and name not in _NO_EFFECT_ON_SCORES:
-            now = getattr(layer, name)
-            if now != value and (name, now) != ("padding", "same"):
-                return f"{path}.{name} is {now!r}, not {value!r}"
-    pairs = zip(layer._modules.items(), stock.children(), strict=True)
+def _own_class(layer: Any) -> type:
+    return getattr(layer, "_s2f_own_class", type(layer))  # `fuse` gives it a subclass
+
+
+def _layer(layer: Any) -> _Layer:
+    layer = getattr(layer, "_orig_mod", layer)  # out of torch.compile's wrapper
+    kind = _SAME_IN_EVAL_MODE.get(own := _own_class(layer), own)
+    if not isinstance(layer, nn.Module):
+        return _Layer(kind, {}, {})
+    settings = {
+        name: value
+        for name, value in vars(layer).items()
+        if name[0] != "_" and name not in _NO_EFFECT_ON_SCORES and _is_plain(value)
+    }
+    if settings.get("padding") == "same" and settings.get("kernel_size") == (3, 3):
+        settings["padding"] = settings.get("dilation")
+    return _Layer(kind, settings, {name: _layer(child) for name, child in layer._modules.items()})
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, _PLAIN)
+
+
+def _layer_edit(path: str, layer: _Layer, before: _Layer) -> str | None:
+    if layer.kind is not before.kind:
+        return f"{path} is a {layer.kind.__name__}, not a {before.kind.__name__}"
+    if len(layer.layers) != len(before.layers):
+        return f"{path} has {len(layer.layers)} layers, not {len(before.layers)}"
+    for name, value in before.settings.items():
+        if (now := layer.settings.get(name)) != value:
+            return f"{path}.{name} is {now!r}, not {value!r}"
+    pairs = zip(layer.layers.items(), before.layers.values(), strict=True)
     edits = (_layer_edit(f"{path}.{name}", child, usual) for (name, child), usual in pairs)
     return next(filter(None, edits), None)
 
 
-def _kind(layer: Any) -> type:
-    return _SAME_IN_EVAL_MODE.get(type(layer), type(layer))
+def _acting_hooks(model: nn.Module) -> list[int]:
+    hooked = [*filter(is_hooked, model.modules())]
+    if not (hooked and _hooks_change_the_result(model)):
+        return []
+    return [
+        number
+        for part in hooked
+        for number in (
+            *part._forward_pre_hooks,
+            *part._forward_hooks,
+            id(vars(part).get("forward")),
+        )
+    ]
 
 
-def _hooks_change_the_result(model: Detector) -> bool:
-    """Most hooks only watch, as a logger's do, and must not stand in the way of a checkpoint."""
+def _hooks_change_the_result(model: Any) -> bool:
+    """Most hooks only watch, as a logger's do, and are no edit."""
     hooked, idle = eval_twin(model), eval_twin(model)
     for module in set(idle.modules()) - set(model.modules()):
         if is_hooked(module):  # it stays hooked, so that both take the same path and round alike

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from s2f_kernels import reference
 from s2f_kernels.fused import Branch, Gate
 from s2f_kernels.nn import FrequencyAttention, SRMConv2d
 from s2fnet.models.config import PATCHCRAFT, ModelConfig, Variant
 from s2fnet.models.detector import Detector
 from s2fnet.models.fusing import POOR, RICH, Parts, layers_of
+from s2fnet.models.unfused import ReferenceAttention, ReferenceSRMConv2d
 from s2fnet.runtime.settings import require_choice
 
 DEPTHS = (4, 2, 2, 2)
@@ -127,16 +127,6 @@ class _DrawingFrom(TorchFunctionMode):
         if kwargs and "generator" in kwargs:
             kwargs = kwargs | {"generator": self.generator}
         return func(*args, **kwargs or {})
-
-
-class ReferenceSRMConv2d(SRMConv2d):
-    def forward(self, x: Tensor) -> Tensor:
-        return reference.srm_conv(x, self.weight, self.bias)
-
-
-class ReferenceAttention(FrequencyAttention):
-    def energy(self, x: Tensor) -> Tensor:
-        return reference.spectral_energy(x, self.mask, per_channel=True)
 
 
 def _stem(channels: int, activation: nn.Module, fused: bool) -> nn.Sequential:

@@ -12,20 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from s2f_kernels.nn import FrequencyAttention, SRMConv2d
 from s2fnet.models.detector import Detector
 from s2fnet.models.layouts import layout_of
-from s2fnet.models.networks import ReferenceAttention, ReferenceSRMConv2d
+from s2fnet.models.unfused import WITH_KERNELS
 from s2fnet.runtime.forks import protect_forked_children
 from s2fnet.swap.boundaries import needs_no_tape
 from s2fnet.swap.graphs import compiled, tensors_of
 from s2fnet.swap.pixels import Normalising, views_among
 from s2fnet.swap.watching import Experience, warn_of_no_match, watched
-
-_WITH_KERNELS: dict[type, type] = {
-    ReferenceSRMConv2d: SRMConv2d,
-    ReferenceAttention: FrequencyAttention,
-}
 
 
 def fuse[Model: nn.Module](model: Model) -> Model:
@@ -39,7 +33,7 @@ def fuse[Model: nn.Module](model: Model) -> Model:
     for detector in detectors:
         detector.fused = True
         for module in detector.modules():
-            module.__class__ = _WITH_KERNELS.get(type(module), type(module))
+            module.__class__ = WITH_KERNELS.get(type(module), type(module))
     entries = _entries(model) + [module for module in model.modules() if layout_of(module)]
     for module in entries:
         _experience_of(module)  # now, so that DataParallel's replicas share it

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -10,14 +11,22 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binom, norm
+from torch import nn
 from typer.testing import CliRunner
 
-from s2fnet import Scoring, calibrate, evaluate, load, save, train
+from s2f_kernels.nn import ConvStack
+from s2fnet import S2FNet, Scoring, calibrate, evaluate, fuse, load, save, train
 from s2fnet.cli import app
 from s2fnet.models.calibration import Calibration, Scale, probability_of
 from s2fnet.models.verdicts import Judge
 from s2fnet.scoring.fitting import Sample, fewest_images, fit_scale
-from tests.s2fnet.pictures import lively_model, with_thresholds, write_bad_files, write_set
+from tests.s2fnet.pictures import (
+    lively_model,
+    photograph,
+    with_thresholds,
+    write_bad_files,
+    write_set,
+)
 
 HERE = Scoring(num_workers=0)
 QUICK = {"max_error": 0.2, "unchecked": "small", "scoring": HERE}
@@ -178,6 +187,69 @@ def test_and_is_dropped_by_what_does_not(tmp_path, change):
     change(model := with_thresholds(lively_model(16)))
     save(model, tmp_path / "m.safetensors")
     assert model.calibration is load(tmp_path / "m.safetensors").calibration is None
+    with pytest.warns(UserWarning, match="it has other (weights|patch settings).*not used"):
+        assert model.judge().scale is None
+
+
+class Mirrored(S2FNet):
+    def features(self, views):
+        return super().features(views.flip(4))
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda m: m.set_submodule("stages.0.2", nn.SiLU()), "stages.0.2 is a SiLU, not a ReLU"),
+        (lambda m: m.set_submodule("poor_stem.2", nn.Identity()), "poor_stem.2 is a Identity"),
+        (lambda m: m.stages[3].append(nn.Tanh()), "stages.3 has 7 layers"),
+        (lambda m: setattr(m, "head", nn.Sequential(m.head, nn.Tanh())), "head is a Sequential"),
+        (lambda m: setattr(m.stages[0][0], "padding_mode", "reflect"), "padding_mode"),
+        (lambda m: setattr(m.rich_stem[1], "eps", 0.1), "eps is 0.1"),
+        (lambda m: setattr(m, "std", (1, 1, 1)), "std was changed"),
+        (lambda m: setattr(m, "__class__", Mirrored), "another features"),
+        (lambda m: setattr(m, "transform", m.transform), "transform was replaced"),
+        (lambda m: setattr(m.stages[0][2], "forward", torch.tanh), "changes its result"),
+        (lambda m: m.head.register_forward_hook(lambda *a: -a[2]), "changes its result"),
+    ],
+)
+def test_an_edit_drops_it_aloud_though_the_weights_stay(edit, cause):
+    edit(model := load())
+    assert model.calibration is None
+    with pytest.warns(UserWarning, match=f"{cause}.*thresholds are not used") as caught:
+        (verdict,) = model.verdicts(photograph().crop((0, 0, 64, 64)))
+    assert verdict.prediction != "unsure"
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error:the model has changed")
+@pytest.mark.parametrize(
+    "change",
+    [
+        fuse,
+        nn.SyncBatchNorm.convert_sync_batchnorm,
+        lambda m: m.to(memory_format=torch.channels_last),
+        lambda m: m.set_submodule("stages.0.2", nn.ReLU()),
+        lambda m: m.set_submodule("stages.1", ConvStack(*m.stages[1])),
+        lambda m: m.set_submodule("stages.1", torch.compile(m.stages[1], backend="eager")),
+        lambda m: m.high.register_forward_hook(lambda *_: None),
+    ],
+)
+def test_an_edit_that_keeps_the_scores_keeps_it(change):
+    change(model := load(fused=False))
+    assert model.judge().scale == load().judge().scale is not None
+
+
+def test_an_edited_model_can_be_calibrated_as_it_is():
+    model = lively_model(16)
+    model.stages[0][2] = nn.LeakyReLU(0.1)
+    hook = model.head.register_forward_hook(lambda *a: -a[2])
+    assert with_thresholds(model).calibration is not None
+    hook.remove()
+    assert model.calibration is None
+    model = pickle.loads(pickle.dumps(with_thresholds(model)))
+    assert model.calibration is not None
+    model.stages[0][2].negative_slope = 0.2
+    assert model.calibration is None
 
 
 @pytest.mark.parametrize("given_as", ["pretrained", "model"])
