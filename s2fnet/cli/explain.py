@@ -35,7 +35,7 @@ def explain(
     image_size: options.ImageSize = None,
     patch_power: options.PatchPower = None,
     region_quantile: options.RegionQuantile = None,
-    device: options.Device = None,
+    device: Annotated[str, Option(help=options.DEVICES)] = "cpu",
     fused: options.Fused = True,
 ) -> None:
     """Show which parts of an image look generated."""

@@ -25,9 +25,9 @@ from s2fnet.models.detector import Detector
 from s2fnet.runtime import settings
 from s2fnet.runtime.devices import made_current, pick_device
 
-Device = Annotated[
-    str | None, Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if there is one")
-]
+DEVICES = "cpu, cuda or cuda:N."
+
+Device = Annotated[str | None, Option(help=DEVICES, show_default="the GPU, if there is one")]
 Seed = Annotated[int, Option(help="Seed of the random choices.", min=0, max=2**32 - 1)]
 Workers = Annotated[
     int | None,

@@ -18,7 +18,7 @@ from s2fnet.cli import options
 from s2fnet.cli.terminal import fail, leads, lines_of_table, out, say, terminal
 from s2fnet.cli.verdicts import cells_of, say_how_to_read, show_decided, show_verdict
 from s2fnet.models.config import ModelFlags
-from s2fnet.runtime.settings import SEED
+from s2fnet.runtime.settings import FEW_FILES, SEED
 from s2fnet.runtime.text import printable
 from s2fnet.scoring import evaluation
 from s2fnet.scoring.files import Scoring
@@ -66,7 +66,7 @@ def evaluate(
     )
     with (
         terminal() as monitor,
-        options.loaded_model(weights, device, flags, precision, fused) as model,
+        options.loaded_model(weights, device or "cpu", flags, precision, fused) as model,
     ):
         result = evaluation.evaluate(
             model,
@@ -80,6 +80,7 @@ def evaluate(
             threshold=threshold,
             scoring=Scoring(seed, precision, degrade, batch_size, num_workers),
             monitor=monitor,
+            choose_device=not device,
         )
     if leads():
         _show(result)
@@ -127,7 +128,10 @@ def predict(
     region_quantile: options.RegionQuantile = None,
     precision: options.Precision = "fp32",
     batch_size: options.BatchSize = None,
-    device: options.Device = None,
+    device: Annotated[
+        str | None,
+        Option(help=options.DEVICES, show_default=f"a GPU, for more than {FEW_FILES} files"),
+    ] = None,
     fused: options.Fused = True,
     num_workers: options.Workers = None,
 ) -> None:
@@ -145,7 +149,7 @@ def predict(
     )
     with (
         terminal(bar=not (printing and out.is_terminal)) as monitor,
-        options.loaded_model(weights, device, flags, precision, fused) as model,
+        options.loaded_model(weights, device or "cpu", flags, precision, fused) as model,
     ):
         scoring = Scoring(seed, precision, None, batch_size, num_workers)
         verdicts, judge = Counter(real=0, fake=0), model.judge(threshold)
@@ -158,6 +162,7 @@ def predict(
             threshold=threshold,
             scoring=scoring,
             monitor=monitor,
+            choose_device=not device,
         ):
             verdicts[result.prediction] += 1
             if printing:

@@ -16,6 +16,7 @@ THRESHOLD = 0.5
 MAX_ERROR = 0.05
 CHECKPOINT_SECONDS = 120.0
 PLOTTED_IMAGES = 200
+FEW_FILES = 16  # a CPU has scored so many before a GPU has compiled its kernels
 
 # The default strength, its least and greatest value, and what it is.
 _STRENGTHS = {

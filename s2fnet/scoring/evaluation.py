@@ -71,11 +71,13 @@ def evaluate(
     threshold: float | None = None,
     scoring: Scoring = DEFAULT_SCORING,
     monitor: Monitor = LOG,
+    choose_device: bool = False,
 ) -> Evaluation:
     """Measures every set below `data_root`. `output` has a row per image, `summary` per set.
 
     `split` is by default `test`, or else `val`. The images in `real` count with every set. A
-    `threshold` forces the answer to be real or fake.
+    `threshold` forces the answer to be real or fake. `choose_device` moves the model to where the
+    command would run it without `--device`.
     """
     sheet, wanted = (
         None if output is None else Sheet(output, _IMAGE_COLUMNS, "eval"),
@@ -96,10 +98,11 @@ def evaluate(
     if not judge.has_thresholds:  # a benchmark's blank image gets an answer too
         judge = replace(judge, checks=(), threshold=judge.cut)
     with scoring_ranks(scoring) as ranks:
-        job = Job(model, scoring, judge, sheet, resume, ranks, monitor)
+        job = Job(model, scoring, judge, sheet, resume, ranks, monitor, choose_device)
         job.require_one_job(str(data_root), str(real), wanted)
         images = ranks.leader(find)
-        scores = _score(job, images, Path(real or "").name or "real")
+        with job.placed():
+            scores = _score(job, images, Path(real or "").name or "real")
         result = _measure(images, scores, judge)
         if summary is not None:
             ranks.leader(partial(_write_summary, result, name, summary))

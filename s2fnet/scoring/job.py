@@ -15,14 +15,14 @@ from s2fnet.models.checkpoint import inside_wrappers
 from s2fnet.models.formats import digest_of
 from s2fnet.models.inference import device_of
 from s2fnet.models.verdicts import Judge, Verdict
-from s2fnet.runtime.devices import CPU
+from s2fnet.runtime.devices import CPU, made_current, pick_device
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import Monitor
 from s2fnet.runtime.outputs import is_stream
 from s2fnet.runtime.ranks import ALONE, Ranks, join_ranks
 from s2fnet.runtime.settings import spelled_out
 from s2fnet.scoring.files import Scoring, score, transform_for
-from s2fnet.scoring.ledger import Ledger, Result
+from s2fnet.scoring.ledger import Ledger, Result, begun_on
 from s2fnet.scoring.sheets import Row, Sheet
 
 
@@ -62,6 +62,7 @@ class Job:
     resume: bool
     ranks: Ranks
     monitor: Monitor
+    chooses_device: bool = False
 
     def __post_init__(self) -> None:
         transform_for(self.model, self.scoring.transform)
@@ -70,12 +71,27 @@ class Job:
 
     def require_one_job(self, *arguments: object) -> None:
         if self.ranks.size > 1:
-            batch = self.scoring.batch_size_for(self.model)
+            batch, output = self.scoring.batch_size_for(self.model), self.sheet and self.sheet.path
             self.ranks.require_agreement(
-                (self._settings(), batch, repr(arguments), self.sheet and str(self.sheet.path)),
+                (self._settings(), batch, self.chooses_device, repr(arguments), str(output)),
                 "torchrun's processes were given different weights, paths or settings. To score "
                 "apart in each, pass Scoring(distributed=False)",
             )
+
+    def placed(self, is_brief: bool = False) -> AbstractContextManager[object]:
+        """If the job chooses its device, this moves the model there. CUDA starts only if chosen."""
+        if not self.chooses_device:
+            return nullcontext()
+
+        def choose() -> str:
+            earlier = begun_on(self.sheet) if self.resume and self.sheet else None
+            stays = is_brief if earlier is None else earlier == CPU.type
+            return (CPU if stays else pick_device()).type
+
+        kind = self.ranks.leader(choose)
+        device = self.ranks.each(partial(pick_device, kind))[self.ranks.rank]
+        self.model.to(device)
+        return made_current(device)
 
     def results(
         self,

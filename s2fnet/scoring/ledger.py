@@ -10,7 +10,7 @@ import os
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.outputs import is_stream
@@ -31,6 +31,32 @@ class Result(NamedTuple):
     logit: float | None
     detail: str  # the file's format, or else why it has no score
     doubt: str | None = None
+
+
+def begun_on(sheet: Sheet) -> str | None:
+    """The kind of device in an output's record, if there is a job to go on with."""
+    target = Path(sheet.path).resolve()
+    if not (target.is_file() and target.stat().st_size and _record_of(target).is_file()):
+        return None
+    with _record_of(target).open("rb") as record:
+        return _settings_in(record).get("device")
+
+
+def _record_of(target: Path) -> Path:
+    return target.with_name(f".{target.name}.resume")
+
+
+def _settings_in(record: IO[bytes]) -> dict[str, Any]:
+    return line if isinstance(line := _next_line(record), dict) else {}
+
+
+def _next_line(record: IO[bytes]) -> Any:
+    start, line = record.tell(), record.readline()
+    try:
+        return json.loads(line[: line.rindex(b"\n")])
+    except ValueError:  # torn by a kill
+        record.seek(start)
+        return None
 
 
 class Ledger(ExitStack):
@@ -61,7 +87,7 @@ class Ledger(ExitStack):
             raise FileExistsError(f"{path}: another process is writing this file") from None
         except OSError:  # some network file systems have no locks
             pass
-        record = target.with_name(f".{target.name}.resume")
+        record = _record_of(target)
         if resume and target.stat().st_size:
             if not record.exists():
                 raise InputError(
@@ -69,7 +95,7 @@ class Ledger(ExitStack):
                     "weights and settings are unknown. Leave out --resume to start again"
                 )
             self._record = self.enter_context(record.open("r+b"))
-            self._require_same_job(path, self._next_line() or {})
+            self._require_same_job(path, _settings_in(self._record))
         else:
             self._output.truncate(0)  # first, so that no old row passes for the new job's
             self._record = self.enter_context(record.open("w+b"))
@@ -87,20 +113,13 @@ class Ledger(ExitStack):
     def recall(self) -> list[Result]:
         """The next results of the job's earlier runs. After the last, new ones may be added."""
         results: list[Result] = []
-        while self._record and len(results) < _RECALLED_AT_ONCE and (line := self._next_line()):
+        record = self._record
+        while record and len(results) < _RECALLED_AT_ONCE and (line := _next_line(record)):
             results += (Result(*fields) for fields in line)
-        if self._record and not results:
-            self._record.truncate(self._record.tell())
+        if record and not results:
+            record.truncate(record.tell())
             self._output.truncate(self._output.tell())
         return results
-
-    def _next_line(self) -> Any:
-        start, line = self._record.tell(), self._record.readline()
-        try:
-            return json.loads(line[: line.rindex(b"\n")])
-        except ValueError:  # torn by a kill
-            self._record.seek(start)
-            return None
 
     def add(self, results: list[Result]) -> None:
         if self._record:

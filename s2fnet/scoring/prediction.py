@@ -9,7 +9,7 @@ from s2fnet.data.folders import find_images
 from s2fnet.data.paths import Paths
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.outputs import check_outputs
-from s2fnet.runtime.settings import PathLike
+from s2fnet.runtime.settings import FEW_FILES, PathLike
 from s2fnet.scoring.files import DEFAULT_SCORING, Scoring
 from s2fnet.scoring.job import Job, scoring_ranks
 from s2fnet.scoring.sheets import Sheet
@@ -36,12 +36,14 @@ def predict_files(
     threshold: float | None = None,
     scoring: Scoring = DEFAULT_SCORING,
     monitor: Monitor = LOG,
+    choose_device: bool = False,
 ) -> Iterator[Prediction]:
     """Yields predictions as they come, and writes them to `output`, a CSV or a `.jsonl`.
 
     `files_from` is a text file of paths, or "-" for standard input. A file that cannot be scored
     goes to `monitor.skip`. With `resume`, what an earlier run scored is yielded first. A
-    `threshold` forces the answer to be real or fake.
+    `threshold` forces the answer to be real or fake. `choose_device` moves the model to where the
+    command would run it without `--device`.
     """
     sheet = None if output is None else Sheet(output, Prediction._fields, "predict")
 
@@ -50,12 +52,13 @@ def predict_files(
         return find_images(*inputs, files_from=files_from)
 
     with scoring_ranks(scoring) as ranks:
-        job = Job(
-            model, scoring, scoring.judge_for(model, threshold), sheet, resume, ranks, monitor
-        )
+        judge = scoring.judge_for(model, threshold)
+        job = Job(model, scoring, judge, sheet, resume, ranks, monitor, choose_device)
         job.require_one_job(*map(str, inputs), str(files_from))
-        for _, _, row in job.results("Scoring", ranks.leader(find)):
-            if row["error"] is None:
-                prediction = Prediction(*(row[column] for column in Prediction._fields))
-                prediction.reason = row["reason"]
-                yield prediction
+        paths = ranks.leader(find)
+        with job.placed(is_brief=len(paths) <= FEW_FILES):
+            for _, _, row in job.results("Scoring", paths):
+                if row["error"] is None:
+                    prediction = Prediction(*(row[column] for column in Prediction._fields))
+                    prediction.reason = row["reason"]
+                    yield prediction
