@@ -25,6 +25,21 @@ def _torch_allows_tf32() -> bool:
     return bool(backends.cudnn.conv.fp32_precision == "tf32")
 
 
+def rounds_convs(device: torch.device) -> bool:
+    """Whether torch's settings let its own float32 convs round their operands there."""
+    backends: Any = torch.backends
+    return _rounds(backends.cudnn.conv if device.type == "cuda" else backends.mkldnn.conv)
+
+
+def rounds_matrix_products(device: torch.device) -> bool:
+    backends: Any = torch.backends
+    return _rounds(backends.cuda.matmul if device.type == "cuda" else backends.mkldnn.matmul)
+
+
+def _rounds(setting: Any) -> bool:
+    return setting.fp32_precision in ("tf32", "bf16")
+
+
 @contextmanager
 def exact_kernels() -> Iterator[None]:
     """Keeps TF32 out of our kernels, on this thread alone. torch's own are not affected."""

@@ -5,15 +5,27 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules.utils import _pair
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._pytree import tree_map_only
 
-from s2f_kernels.precision import exact_kernels
+from s2f_kernels.precision import exact_kernels, rounds_convs, rounds_matrix_products
 from s2fnet.runtime.settings import Precision, require_choice
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# What torch's layers come down to, by the setting that they follow.
+_CONVS = {"aten::convolution", "aten::convolution_backward"}
+_MATRIX_PRODUCTS = {
+    *(f"aten::{name}" for name in ("mm", "bmm", "mv", "dot", "_addmm_activation")),
+    *(
+        f"aten::{name}{end}"
+        for name in ("addmm", "addmv", "addbmm", "baddbmm")
+        for end in ("", "_")
+    ),
+    *(f"aten::_scaled_dot_product_flash_attention_for_cpu{end}" for end in ("", "_backward")),
+    *("aten::_native_multi_head_attention", "aten::_transformer_encoder_layer_fwd"),
+}
 
 
 def autocast(precision: Precision, device: torch.device) -> torch.autocast:
@@ -25,7 +37,7 @@ def autocast(precision: Precision, device: torch.device) -> torch.autocast:
 def float32_mode(precision: Precision, device: torch.device, fused: bool) -> Iterator[None]:
     """For forward and backward passes. All but "fp32" follow torch: by default, TF32 in convs.
 
-    The pass of a `fused` model calls no conv of torch's, so it is spared the cost of watching them.
+    A `fused` model calls no conv of torch's, so it is spared the cost of watching for them.
     """
     require_choice("precision", precision, Precision)
     with ExitStack() as stack:
@@ -33,61 +45,76 @@ def float32_mode(precision: Precision, device: torch.device, fused: bool) -> Ite
             stack.enter_context(exact_kernels())
             # Or a GPU's backward pass would run on another thread.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            if not fused and (rounding := _rounding_layers(device)):
-                stack.enter_context(_Unrounded(rounding))
+            names = _CONVS if not fused and rounds_convs(device) else set()
+            if names := names | (_MATRIX_PRODUCTS if rounds_matrix_products(device) else set()):
+                stack.enter_context(_Unrounded(names))
         yield
 
 
-def _rounding_layers(device: torch.device) -> list[Any]:
-    """The functions whose float32 products torch's settings allow to be rounded there."""
-    backends: Any = torch.backends
-    settings = {F.conv2d: backends.mkldnn.conv, F.linear: backends.mkldnn.matmul}
-    if device.type == "cuda":
-        settings = {F.conv2d: backends.cudnn.conv, F.linear: backends.cuda.matmul}
-    return [f for f, setting in settings.items() if setting.fp32_precision in ("tf32", "bf16")]
+class _Unrounded(TorchDispatchMode):
+    """Runs these operators in float64, unless cuDNN can be told for the one call.
 
+    Down here it also sees backward passes, compiled code, and the calls that `fuse` has put off.
+    """
 
-class _Unrounded(TorchFunctionMode):
-    """Runs these functions in float64, unless cuDNN can be told for the one call."""
-
-    def __init__(self, functions: list[Any]) -> None:
+    def __init__(self, names: set[str]) -> None:
         super().__init__()
-        self.functions = functions
+        self.names = names
+        self.supports_higher_order_operators = True
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __enter__(self) -> "_Unrounded":
+        _push_mode(self)  # torch's own __enter__ also sets flags that all threads share
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        _pop_mode()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would leave the model uncompiled
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in self.functions or not args or args[0].dtype != torch.float32:
+        if not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
-        by_name = any(isinstance(value, str) for value in (*args, *kwargs.values()))  # a padding
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # we see what the subclass makes of it
+        if func._schema.name not in self.names:
+            # In inference mode conv2d, for one, arrives whole.
+            if torch.is_inference_mode_enabled() and _is_composite(func):
+                with self:
+                    return func._op_dk(_COMPOSITE, *args, **kwargs)
+            return func(*args, **kwargs)
+        if args[0].dtype != torch.float32:
+            return func(*args, **kwargs)
         # cuDNN's backward pass takes no such argument.
-        if func is F.conv2d and args[0].is_cuda and not (torch.is_grad_enabled() or by_name):
-            return conv_without_tf32(*args, **kwargs)
-        wide = {name: _widened(value) for name, value in kwargs.items()}
-        return func(*map(_widened, args), **wide).float()
+        if func is torch.ops.aten.convolution.default and args[0].is_cuda:
+            return conv_without_tf32(*args)
+        return _in_float64(func, args, kwargs)
 
 
-def conv_without_tf32(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor:
-    """F.conv2d, which passes the process's settings on to this same function."""
-    cudnn = torch.backends.cudnn
-    return torch._convolution(
-        *(x, weight, bias, _pair(stride), _pair(padding), _pair(dilation)),
-        transposed=False,
-        output_padding=(0, 0),
-        groups=groups,
-        benchmark=cudnn.benchmark,
-        deterministic=cudnn.deterministic or torch.are_deterministic_algorithms_enabled(),
-        cudnn_enabled=cudnn.enabled,
-        allow_tf32=False,
+def _is_composite(func: Any) -> bool:
+    name = func.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, _COMPOSITE
     )
 
 
-def _widened(value: Any) -> Any:
-    return value.double() if isinstance(value, Tensor) else value
+def conv_without_tf32(*args: Any) -> Tensor:
+    """torch.convolution, which passes the process's settings on to this same function."""
+    cudnn = torch.backends.cudnn
+    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    settings = cudnn.benchmark, deterministic, cudnn.enabled
+    return torch.ops.aten._convolution.default(*args, *settings, False)
+
+
+def _in_float64(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def cast(values: Any, source: torch.dtype, target: torch.dtype) -> Any:
+        return tree_map_only(Tensor, lambda x: x.to(target) if x.dtype == source else x, values)
+
+    wide_args, wide_kwargs = cast((args, kwargs), torch.float32, torch.float64)
+    result = func(*wide_args, **wide_kwargs)
+    if not func._schema.is_mutable:
+        return cast(result, torch.float64, torch.float32)
+    target = kwargs.get("out", args[0])
+    return (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)

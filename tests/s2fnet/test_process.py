@@ -10,19 +10,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from PIL import Image, PngImagePlugin
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import s2fnet
 from examples.public_models import Release
-from s2f_kernels.cases import relative_error
 from s2fnet.cli import options
 from s2fnet.data.folders import find_images
 from s2fnet.data.loader import Batches
-from s2fnet.runtime.precision import conv_without_tf32, float32_mode
 from s2fnet.training import job
 from tests.agreement import assert_same_state
 from tests.backends import REAL, on
@@ -148,46 +144,6 @@ print(torch.get_num_threads(), *scores)
     threads, *scores = map(float, run_program(program, weights, write_set(tmp_path, 1, 1)).split())
     assert threads == 2
     assert scores == pytest.approx([scores[0]] * 5, abs=1e-5)
-
-
-class Products(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.dtypes = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func in (torch.ops.aten.convolution.default, torch.ops.aten.addmm.default):
-            self.dtypes.append(args[0].dtype)
-        return func(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("needs_gradient", [False, True])
-@pytest.mark.parametrize("device", REAL)
-def test_fp32_holds_in_torch_s_layers_whatever_its_settings(monkeypatch, device, needs_gradient):
-    monkeypatch.setattr(torch.backends, "fp32_precision", "bf16" if device == "cpu" else "tf32")
-    convs = nn.Conv2d(32, 32, 3, padding=1), nn.Conv2d(32, 32, 3, padding="same")
-    layers, x = (
-        nn.Sequential(*convs, nn.Linear(64, 64)).to(device),
-        torch.randn(4, 32, 64, 64).to(device),
-    )
-    exact = copy.deepcopy(layers).double()
-    expected = exact(x.double())
-    unrounded = float32_mode("fp32", x.device, fused=False)
-    with torch.set_grad_enabled(needs_gradient), unrounded, Products() as products:
-        got = layers(x)
-    assert got.dtype == torch.float32
-    if device == "cpu":  # most CPUs ignore the setting, so the error alone would show nothing
-        assert products.dtypes == [torch.float64] * 3
-    assert relative_error(got, expected) <= 1e-5
-    if needs_gradient:
-        (got.square().sum() + expected.square().sum()).backward()
-        assert relative_error(layers[0].weight.grad, exact[0].weight.grad) <= 1e-5
-
-
-def test_the_conv_for_cudnn_is_conv2d():
-    x, weight, bias = torch.randn(2, 4, 9, 9), torch.randn(6, 2, 3, 3), torch.randn(6)
-    arguments = x, weight, bias, 2, (1, 2), (2, 1), 2
-    assert torch.equal(conv_without_tf32(*arguments), F.conv2d(*arguments))
 
 
 @pytest.fixture

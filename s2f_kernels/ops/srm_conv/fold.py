@@ -15,6 +15,7 @@ from torch import Tensor
 
 from s2f_kernels.ops.srm.bank import FILTERS
 from s2f_kernels.ops.srm.reference import WEIGHT
+from s2f_kernels.precision import rounds_matrix_products
 
 TAPS, CENTRE = 49, 24
 
@@ -48,6 +49,8 @@ def _factors(image: Tensor, centred: bool) -> list[Tensor]:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
+    if rounds_matrix_products(a.device):  # rounded taps would no longer cancel on smooth images
+        return torch.bmm(a.double(), b.double()).float()
     # Autocast leaves a call with `out` in float32.
     return torch.bmm(a, b.float(), out=a.new_empty(*a.shape[:2], b.shape[2]))
 
