@@ -143,6 +143,8 @@ def terminal(bar: bool = True) -> Iterator[Terminal]:
             monitor.close()
     except BrokenPipeError:
         raise  # Typer ends quietly, as `| head` expects
+    except (ZeroDivisionError, OverflowError):
+        raise  # our fault, which a line would not explain
     except OSError as error:
         if type(error) is OSError and error.errno is None:  # a library's, not the system's
             raise

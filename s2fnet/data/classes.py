@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from s2fnet.data.tree import Folder
+from s2fnet.runtime.errors import InputError
 
 REAL, FAKE = 0, 1
 CLASS_NAMES = ("real", "fake")
@@ -85,8 +86,8 @@ def standing(claims: Claims) -> Claim | None:
     return next((claim for claim in reversed(claims) if not claim.overruled), None)
 
 
-def ambiguity(path: str, own: str, outer: Claim) -> ValueError:
-    return ValueError(
+def ambiguity(path: str, own: str, outer: Claim) -> InputError:
+    return InputError(
         f"{path}: cannot tell whether this is {own}, or {CLASS_NAMES[outer.label]} as part of "
         f"{outer.path}. Rename or move one of the two"
     )

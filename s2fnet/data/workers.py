@@ -227,11 +227,13 @@ def _transfer(call: Callable[..., int], slot: int, data: torch.Tensor) -> None:
 
 
 def _portable(error: Exception) -> Exception:
-    """An error of a user's transform, in a form that any pickle takes."""
+    """An error, perhaps of a user's transform, in a form that any pickle takes."""
     builtin: type[Exception] = next(
         kind for kind in type(error).__mro__ if kind.__module__ == "builtins"
     )
     portable = (RuntimeError if issubclass(builtin, UnicodeError) else builtin)(str(error))
+    if isinstance(error, OSError) and error.errno:  # it tells a full machine from a fault of ours
+        portable = OSError(error.errno, error.strerror, error.filename and str(error.filename))
     portable.add_note(f"In a worker process:\n{traceback.format_exc()}")
     return portable
 

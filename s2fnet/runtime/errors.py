@@ -1,4 +1,4 @@
-"""What tells a user's mistake from a fault of ours. NumPy and Pillow raise InputError too."""
+"""What tells a user's mistake from a fault of ours. NumPy and Pillow raise ValueError too."""
 
 
 class InputError(ValueError):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from s2fnet.data.batch import Transform
+from s2fnet.models.checkpoint import detector_in
 from s2fnet.models.first_batch import check_first_batch
 from s2fnet.models.inference import logits_of, runs_fused
 from s2fnet.runtime.precision import autocast, float32_mode
@@ -51,7 +52,9 @@ class Trainer:
         # SyncBatchNorm waits for every process, so none may sit a step out.
         self.needs_all = ranks.size > 1 and any(isinstance(n, nn.SyncBatchNorm) for n in norms)
         # Over features, or a 1×1 map, BatchNorm refuses a batch of one.
-        self._needs_two = bool(norms) and (transform is not None or _has_flat_norm(norms))
+        self._needs_two = bool(norms) and (
+            transform is not None or _has_flat_norm(norms) or _ends_in_a_pixel(model)
+        )
 
     def step(self, views: Tensor, labels: np.ndarray, total: int, pace: float = 1.0) -> Tensor:
         """Learns from this process's part, perhaps empty, of `total` images, at `pace` × lr.
@@ -128,3 +131,8 @@ class Trainer:
 
 def _has_flat_norm(norms: list[nn.Module]) -> bool:
     return any(isinstance(norm, nn.BatchNorm1d) for norm in norms)
+
+
+def _ends_in_a_pixel(model: nn.Module) -> bool:
+    detector = detector_in(model)
+    return detector.config.size <= 2 ** (len(detector.stages) - 1)

@@ -1,5 +1,6 @@
 """A file, or the user, is blamed only for a fault of their own."""
 
+import errno
 import io
 from pathlib import Path
 from unittest import mock
@@ -46,7 +47,7 @@ TRAIN = "train --train-root data --image-size 16 --epochs 1 --num-workers 0"
 
 
 @pytest.mark.usefixtures("_workplace")
-@pytest.mark.parametrize("kind", [ValueError, OSError])
+@pytest.mark.parametrize("kind", [ValueError, OSError, ZeroDivisionError])
 @pytest.mark.parametrize(
     ("place", "line"),
     [
@@ -66,10 +67,31 @@ def test_an_internal_error_ends_a_command_as_it_is(place, line, kind):
     assert (raised.type, str(raised.value)) == (kind, "a bug")
 
 
+@pytest.mark.usefixtures("_workplace")
+def test_a_worker_that_finds_the_memory_full_ends_the_command_with_a_line():
+    with mock.patch("os.pwritev", side_effect=OSError(errno.ENOMEM, "Cannot allocate memory")):
+        result = invoke(f"{PREDICT} 1")
+    assert (result.exit_code, result.stderr) == (1, "error: [Errno 12] Cannot allocate memory\n")
+
+
+@pytest.mark.usefixtures("_workplace")
+def test_a_folder_of_two_classes_is_a_usage_error():
+    write_set(Path("data/0_real"))
+    result = invoke("eval --data-root data --weights w.safetensors")
+    assert result.exit_code == 2
+    assert "cannot tell whether this is fake" in result.stderr
+
+
+@pytest.mark.usefixtures("_workplace")
+@pytest.mark.parametrize("flags", ["--batch-size 1", "--batch-size 7 --no-fused"])
+def test_views_that_shrink_to_a_pixel_train_on_a_batch_of_one(flags):
+    assert invoke(f"{TRAIN} --image-size 8 {flags}").exit_code == 0
+
+
 def test_refusals_that_a_command_can_meet_are_input_errors(pytestconfig):
     """A plain ValueError ends in a traceback, which suits only a wrong call from Python."""
     package = pytestconfig.rootpath / "s2fnet"
-    files = (f for f in package.rglob("*.py") if "raise ValueError(" in f.read_text("utf-8"))
+    files = (f for f in package.rglob("*.py") if "ValueError(" in f.read_text("utf-8"))
     assert {str(file.relative_to(package).with_suffix("")) for file in files} <= {
         *("data/draws", "data/in_memory", "scoring/files", "training/feed"),
         *("models/detector", "models/eval_mode", "models/inference"),
