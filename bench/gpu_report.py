@@ -64,28 +64,24 @@ def stages(rehearsal):
         return Step(name, [*PYTHON, "bench", "--only", part, "--seconds", str(seconds), *chosen])
 
     baselines = [*PYTEST, "bench", "--rehearse", "-m", "headline", "--compile", *chosen]
-    baselines += [] if rehearsal else ["-n", "4", "--maxschedchunk", "1"]
+    baselines += [] if rehearsal else ["-n", "5", "--maxschedchunk", "1"]
     return [
         (45, [Step("build", [sys.executable, "setup.py", "-q", "build_ext", "--inplace"], levels)]),
         (
-            190,
+            200,
             [
                 Step("tests", tests("gpu and not huge", *workers), {"OMP_NUM_THREADS": "1"}),
+                Step("check", [*PYTHON, "s2fnet", "check", "--device", device]),
                 Step("compiling the baselines", baselines),
             ],
         ),
-        (40, [Step("huge cases", tests("gpu and huge", "tests/operators"))]),
-        (
-            60,
-            [
-                Step("check", [*PYTHON, "s2fnet", "check", "--device", device]),
-                sanitized("memcheck", PYTORCH_NO_CUDA_MEMORY_CACHING="1"),
-                sanitized("racecheck"),
-            ],
-        ),
-        (30, [Step("profile", [*PYTHON, "bench.profile_step", *["--batch=1"] * rehearsal])]),
-        (110, [bench("the paper's shapes", "headline", 90)]),
-        (40, [bench("other shapes", "others", 25)]),
+        (30, [Step("huge cases", tests("gpu and huge", "tests/operators"))]),
+        (50, [sanitized("memcheck", PYTORCH_NO_CUDA_MEMORY_CACHING="1"), sanitized("racecheck")]),
+        # What was timed so far shared the card, so this starts afresh.
+        (70, [Step("every candidate", [*PYTHON, "bench.choices"])]),
+        (25, [Step("profile", [*PYTHON, "bench.profile_step", *["--batch=1"] * rehearsal])]),
+        (100, [bench("the paper's shapes", "headline", 80)]),
+        (40, [bench("other shapes", "others", 20)]),
     ]
 
 
@@ -183,7 +179,9 @@ def main():
     if not torch.cuda.is_available():
         return f"torch {torch.__version__} sees no CUDA device, so there is nothing to report"
     title = f"{torch.cuda.get_device_name()}: GPU report"
-    return not write_report(arguments.report, title, stages(rehearsal=False))
+    with tempfile.TemporaryDirectory() as cache:  # the user's own choices stay as they are
+        os.environ["TRITON_CACHE_DIR"] = cache
+        return not write_report(arguments.report, title, stages(rehearsal=False))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ LAYERS = [
     {"__init__", "cli"},
     {"__main__"},
 ]
-FACES = {"checks", "fused", "nn", "pixels", "precision", "reference", "selftest"}
+FACES = {"checks", "choices", "fused", "nn", "pixels", "precision", "reference", "selftest"}
 
 
 def name_of(path):

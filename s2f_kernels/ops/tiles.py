@@ -8,8 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from s2f_kernels.choices import cache_folder
 from s2f_kernels.ops.operands import Activated, OutputGradient
 from s2f_kernels.precision import allows_tf32
+
+cache_folder()  # before anything compiles, since Triton stops where it cannot write
 
 # For kernels where ptxas, given no limit, spills a few registers to fit one more block.
 NO_SPILLS = {"maxnreg": 255}
@@ -22,13 +25,21 @@ DITHER = tl.constexpr(0.618034)
 
 class Card(NamedTuple):
     processors: int
-    hopper: bool  # its tensor cores work in groups of four warps, and it has more shared memory
+    generation: str  # which names its lists of candidates
+    shared_bytes: int  # that a program may have
+
+
+def generation_of(major: int) -> str:
+    """Hopper's tensor cores work in the background, and data-centre Blackwell's have a memory of
+    their own. Desktop Blackwell's are used as Ampere's are. A later card starts from those."""
+    return {8: "ampere", 9: "hopper", 10: "blackwell", 11: "blackwell"}.get(major, "desktop")
 
 
 @functools.cache
 def _card(index: int) -> Card:
-    properties = torch.cuda.get_device_properties(index)
-    return Card(properties.multi_processor_count, properties.major == 9)
+    found = torch.cuda.get_device_properties(index)
+    generation = generation_of(found.major)
+    return Card(found.multi_processor_count, generation, found.shared_memory_per_block_optin)
 
 
 def card(on: Tensor) -> Card:
@@ -39,6 +50,12 @@ def launch(kernel: Any, programs: int, on: Tensor, *args: Any, **options: Any) -
     """Runs on the current stream of `on`'s device. Grid x alone is used: y and z stop at 65,535."""
     with torch.cuda.device_of(on):
         kernel.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **options)
+
+
+def compile_only(kernel: Any, programs: int, on: Tensor, *args: Any, **options: Any) -> Any:
+    """What `launch` would run."""
+    with torch.cuda.device_of(on):
+        return kernel.run(*args, grid=(programs,), warmup=True, enable_fp_fusion=True, **options)
 
 
 def blocks(count: int, size: int) -> int:
@@ -173,7 +190,11 @@ def factor(value, dtype: tl.constexpr, PRECISION: tl.constexpr):
 
 @triton.jit
 def product(a, b, total, PRECISION: tl.constexpr):
-    return tl.dot(a, b, total, input_precision="tf32x3" if PRECISION == "exact" else "tf32")
+    """The precision "split" is as exact as "exact", from three bfloat16 parts of each factor."""
+    if PRECISION == "split":
+        return tl.dot(a, b, total, input_precision="bf16x6")
+    else:
+        return tl.dot(a, b, total, input_precision="tf32x3" if PRECISION == "exact" else "tf32")
 
 
 @triton.jit
@@ -186,23 +207,19 @@ def add_to_moments(mean, squares, value, count):
 
 
 @triton.jit
-def moments_along(axis: tl.constexpr, mean, squares, rows, valid):
-    """Count, Σy and Σy² in float64, of elements that each stand for `rows` values.
+def moments_along(axis: tl.constexpr, mean, squares, counts):
+    """Count, Σy and Σy² in float64, of elements that each stand for `counts` values, or for none.
 
     float32 only ever holds squares about the mean, so a large mean costs no digits.
     """
-    count = tl.sum(valid.to(tl.float32), axis, keep_dims=True)
-    centre = tl.sum(tl.where(valid, mean, 0), axis, keep_dims=True) / tl.maximum(count, 1)
-    spread = tl.where(valid, mean - centre, 0)
-    centred = tl.sum(spread * spread, axis, keep_dims=True) * rows
-    if squares is not None:
-        centred += tl.sum(tl.where(valid, squares, 0), axis, keep_dims=True)
-    total = count.to(tl.float64) * rows * centre.to(tl.float64)
-    return (
-        count.to(tl.float64) * rows,
-        total,
-        centred.to(tl.float64) + total * centre.to(tl.float64),
-    )
+    counts = counts.to(tl.float32)
+    count = tl.sum(counts, axis, keep_dims=True)
+    centre = tl.sum(tl.where(counts > 0, mean * counts, 0), axis, keep_dims=True)
+    centre /= tl.maximum(count, 1)
+    spread = tl.where(counts > 0, (mean - centre) * (mean - centre) * counts + squares, 0)
+    total = count.to(tl.float64) * centre.to(tl.float64)
+    centred = tl.sum(spread, axis, keep_dims=True).to(tl.float64)
+    return count.to(tl.float64), total, centred + total * centre.to(tl.float64)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from typing import Annotated
 import torch
 from typer import Option
 
-from s2f_kernels import selftest
+from s2f_kernels import choices, selftest
 from s2fnet.cli import options
 from s2fnet.cli.terminal import FAILURE, fail, out, say, table, terminal
 from s2fnet.demo import run_demo
@@ -27,12 +27,23 @@ def check(device: options.Device = None) -> None:
     """Check the install, and print versions for a bug report.
 
     Each operator is compared with the same maths in plain PyTorch, in float64. Two files are then
-    scored through worker processes.
+    scored through worker processes. On a GPU it also lists the kernels that were timed there.
     """
     with terminal(), options.process_on(device, "fp32") as chosen:
         for name, version in selftest.versions().items():
             say(f"{name}: {version}", console=out)
-        _show_checks(chosen)
+        try:
+            _show_checks(chosen)
+        finally:
+            if selftest.runs_gpu_kernels(chosen):
+                _show_choices(chosen)
+
+
+def _show_choices(device: torch.device) -> None:
+    for work, choice in choices.stored(device).items():
+        say(work, "bold", out)
+        for line in choice.lines():
+            say(f"  {line}", console=out)
 
 
 def _show_checks(device: torch.device) -> None:

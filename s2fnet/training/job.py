@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from s2f_kernels.choices import kept_in
 from s2fnet.data.batch import Transform
 from s2fnet.models.config import ModelFlags
 from s2fnet.models.formats import config_from
@@ -69,6 +70,7 @@ def train(
         made_current(device),
         join_ranks(device) as ranks,
         RunFolder(output_dir) as folder,
+        kept_in(folder.path),
         Board() as board,
     ):
         state = ranks.leader(lambda: folder.claim(resume))

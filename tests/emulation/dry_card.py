@@ -9,6 +9,7 @@ import ctypes
 import functools
 import importlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -25,9 +26,10 @@ from triton.backends.nvidia.driver import CudaDriver
 
 from s2f_kernels.ops import dispatch, tiles
 from s2f_kernels.ops.spectral_energy import op as spectral_energy
+from s2f_kernels.ops.spectral_energy.cuda_layout import Axis, Layout
 from tests.emulation import machine_code
 from tests.emulation.fake_cupy import FakeCupy
-from tests.emulation.gpu import LAUNCHER, STREAM
+from tests.emulation.gpu import LAUNCHER, STREAM, without_choices
 
 
 class Card(NamedTuple):
@@ -41,6 +43,8 @@ CARDS = {
     86: Card("RTX 3090", 82, 99 * 1024),
     89: Card("RTX 4090", 128, 99 * 1024),
     90: Card("H100", 132, 227 * 1024),
+    100: Card("B200", 148, 227 * 1024),
+    120: Card("RTX 5090", 170, 99 * 1024),
 }
 
 
@@ -97,6 +101,11 @@ def _compile_cuda(code, expression, options):
     return cubin
 
 
+def _layout_in(expression):
+    numbers = [int(number) for number in re.findall(r"\b\d+", expression)]
+    return Layout(Axis(*numbers[:2]), Axis(*numbers[2:4]), *numbers[4:])
+
+
 class DryCard:
     def __init__(self, architecture):
         self.architecture, self.card = architecture, CARDS[architecture]
@@ -136,7 +145,7 @@ class DryCard:
             def kernel(grid, block, args, *, shared_mem):
                 if self._listener:
                     arguments, self._tensors = dict(zip(names, self._tensors, strict=True)), []
-                    arguments["layout"] = sys.modules[LAUNCHER]._layout(arguments["x"])
+                    arguments["layout"] = _layout_in(expression)
                     sizes = grid[0], block[0], shared_mem
                     self._listener(
                         Launch(f"fft.{name.partition('<')[0]}", *sizes, cubin, arguments)
@@ -167,9 +176,11 @@ def dry_card(architecture):
         patch.setattr(launcher, "cupy", cupy)
         patch.setattr(spectral_energy, "_find_cupy", lambda: True)
         patch.setattr(dispatch, "_family_of", lambda device: "gpu")
-        own = tiles.Card(card.processors, architecture == 90)
+        own = tiles.Card(
+            card.processors, tiles.generation_of(architecture // 10), card.shared_limit
+        )
         patch.setattr(tiles, "_card", lambda index: own)
-        patch.setattr("s2f_kernels.ops.tuning._chosen", {})
+        without_choices(patch)
         # Triton keeps its kernels by device, so each architecture is a device of its own.
         patch.setattr(driver, "get_current_device", lambda: architecture)
         patch.setattr(driver, "get_current_stream", lambda device: 0)

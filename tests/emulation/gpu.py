@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from s2f_kernels import choices
 from s2f_kernels.ops import dispatch
 from s2f_kernels.ops.spectral_energy import op as spectral_energy
 from tests.emulation.fake_cupy import FakeCupy
@@ -57,6 +58,13 @@ def _mend_products(patch):
     patch.setattr(builder, "cast_impl", rounding_cast)
     patch.setattr(builder, "binary_op", rounding_arithmetic)
     patch.setattr(builder, "create_dot", product)
+    options = interpreter.interpreter_builder.options
+    allowed = (*options.allowed_dot_input_precisions, "bf16x6")
+    patch.setattr(
+        interpreter.interpreter_builder,
+        "options",
+        dataclasses.replace(options, allowed_dot_input_precisions=allowed),
+    )
 
 
 def _mend_masks(patch):
@@ -106,8 +114,14 @@ def _speed_up(patch):
     patch.setattr(interpreter.InterpretedFunction, "__call__", call_directly)
 
 
+def without_choices(patch):
+    """Nothing is ever timed on a stand-in, so nothing is stored under its name."""
+    patch.setattr(choices, "in_use", {})
+    patch.setattr(choices, "card_and_versions", lambda device: "a stand-in for a card")
+
+
 @contextmanager
-def emulated_gpu(hopper=False, **card):
+def emulated_gpu(generation="ampere", **card):
     """Yields the stand-in for CuPy. `card` holds its settings."""
     triton = pytest.importorskip("triton")
     if not triton.knobs.runtime.interpret:
@@ -133,9 +147,10 @@ def emulated_gpu(hopper=False, **card):
         patch.setattr(spectral_energy, "_find_cupy", lambda: True)
         patch.setattr(dispatch, "_family_of", lambda device: "gpu")
         tiles = importlib.import_module("s2f_kernels.ops.tiles")
-        processors = cupy.attributes["MultiProcessorCount"]
-        patch.setattr(tiles, "_card", lambda index: tiles.Card(processors, hopper))
-        patch.setattr("s2f_kernels.ops.tuning._chosen", {})
+        processors, shared_bytes = cupy.attributes.values()
+        own = tiles.Card(processors, generation, shared_bytes)
+        patch.setattr(tiles, "_card", lambda index: own)
+        without_choices(patch)
         _mend_masks(patch)
         _mend_products(patch)
         _mend_loops(patch)

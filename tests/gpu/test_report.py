@@ -57,7 +57,7 @@ def report(tmp_path, monkeypatch):
     step = Step("step", [sys.executable, "-c", "print(6 * 7)"])
     monkeypatch.setattr(gpu_report, "stages", lambda rehearsal: [(60, [step])])
     monkeypatch.setattr(sys, "argv", ["gpu_report", str(tmp_path / "report.md")])
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(os, "environ", os.environ | {"CUDA_VISIBLE_DEVICES": "0"})
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.get_device_name", lambda: "NVIDIA H100 80GB HBM3")
     return Path(sys.argv[1])

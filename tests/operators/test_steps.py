@@ -16,7 +16,6 @@ from s2f_kernels.ops.batch_norm.reference import Norm
 from s2f_kernels.ops.comparison import relative_error
 from s2f_kernels.ops.gate.op import gate, gate_backward
 from s2f_kernels.ops.gate.reference import Gate
-from s2f_kernels.ops.norm_conv import tunings as conv_tunings
 from s2f_kernels.ops.norm_conv.op import norm_conv, norm_conv_backward, norm_conv_pooled
 from s2f_kernels.ops.norm_relu.op import norm_relu, norm_relu_backward
 from s2f_kernels.ops.operands import Activated, OutputGradient
@@ -95,28 +94,6 @@ def test_cudnns_backward_pass_keeps_float32_where_torch_allows_tf32(device, monk
     with exact_kernels():
         run_conv(Size(2, 72, 8, 8), 72, torch.float32, device, count=1)
     assert set(dtypes) == {torch.float64}
-
-
-def _shapes(*tables):
-    found = {
-        t._replace(warps=4, stages=1)
-        for table in tables
-        for tunings in table.values()
-        for t in tunings
-    }
-    return sorted(found)
-
-
-@on(["emulated"])
-@pytest.mark.parametrize(
-    "tuning",
-    [*_shapes(conv_tunings._FORWARD, conv_tunings._BACKWARD), None],
-    ids=str,
-)
-def test_every_shape_of_the_conv_kernels_and_none_that_fits(device, tuning, monkeypatch):
-    for direction in ("forward", "backward"):
-        monkeypatch.setattr(conv_tunings, direction, lambda *_: [tuning] if tuning else [])
-    run_conv(Size(1, 20, 7, (tuning.run if tuning else 64) + 1), 20, torch.float32, device)
 
 
 @on(KERNELS)

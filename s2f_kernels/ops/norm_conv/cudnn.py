@@ -1,4 +1,4 @@
-"""Layers too wide for our own conv: cuDNN's, channels-last, between single passes in Triton.
+"""Where our own conv is too narrow or slower: cuDNN's, channels-last, between passes in Triton.
 
 A program owns a tile of rows, pixels and channels, as in norm_relu/triton.py.
 
@@ -10,6 +10,9 @@ grad + constant + slope·y, the gradient with BatchNorm's share, for cuDNN to re
 It saves passes over memory: every source is activated straight into one shared buffer, so nothing
 is concatenated. The backward pass makes that buffer again, so it is not kept.
 """
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import triton
@@ -46,7 +49,7 @@ def conv_moments_kernel(
     for y in range(top, end):
         value = load(out, strides, b, c, y, x, (c < channels) & (x < width))
         mean, squares = add_to_moments(mean, squares, value, y - top + 1)
-    rows = moments_along(0, mean, squares, end - top, x < width)
+    rows = moments_along(0, mean, squares, (end - top) * (x < width))
     store_parts(moments, rows, c, channels, b * parts + part, all_parts)
 
 
@@ -84,9 +87,8 @@ def forward(
     sources: list[Activated], weight: Tensor, dtype: torch.dtype, with_moments: bool
 ) -> tuple[Tensor, Tensor | None]:
     cudnn = torch.backends.cudnn
-    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    settings = cudnn.benchmark, deterministic, cudnn.enabled, allows_tf32()
-    # Unlike conv2d, this takes the choice of TF32 for one call.
+    settings = cudnn.benchmark, True, cudnn.enabled, allows_tf32()
+    # Unlike conv2d, this is told for one call to be deterministic, and whether to use TF32.
     y = torch._convolution(
         _activate(sources, dtype), _for_cudnn(weight, dtype), None, *_GEOMETRY, *settings
     )
@@ -111,6 +113,16 @@ def _whole(gradient: OutputGradient) -> tuple[Tensor, float]:
     return total, 1 / DITHER.value
 
 
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """As our own conv is. The switch is the process's, but it can only slow other threads down."""
+    before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.deterministic = before
+
+
 def backward(
     sources: list[Activated],
     weight: Tensor,
@@ -123,9 +135,10 @@ def backward(
     if grad.dtype == torch.float32 and overrules_torch():  # this call cannot be told to avoid TF32
         operands = [operand.double() for operand in operands]
     wanted = needs_sources, grad_weight is not None, False
-    grad_joined, by_weight, _ = torch.ops.aten.convolution_backward(
-        *operands, None, *_GEOMETRY, wanted
-    )
+    with _repeatable():
+        grad_joined, by_weight, _ = torch.ops.aten.convolution_backward(
+            *operands, None, *_GEOMETRY, wanted
+        )
     if grad_weight is not None:
         grad_weight.copy_(by_weight).mul_(factor)
     if not needs_sources:

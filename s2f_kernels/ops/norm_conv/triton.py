@@ -5,16 +5,19 @@ two. `_grid` sizes the band, so that the last wave of programs leaves few proces
 """
 
 import functools
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from s2f_kernels.ops.norm_conv import cudnn, tunings
+from s2f_kernels.ops.norm_conv import cudnn, op, tunings
 from s2f_kernels.ops.norm_conv.triton_kernels import conv_backward_kernel, conv_kernel
 from s2f_kernels.ops.norm_relu.triton import average
 from s2f_kernels.ops.operands import Activated, OutputGradient, empty_channels_last
+from s2f_kernels.ops.samples import Sampler
 from s2f_kernels.ops.tiles import (
+    Card,
     affine_step,
     blocks,
     bounds_of,
@@ -24,33 +27,51 @@ from s2f_kernels.ops.tiles import (
     padded,
     precision_of,
 )
-from s2f_kernels.ops.tuning import Launch, Tuning, alignments, first_fitting
+from s2f_kernels.ops.tuning import Launch, Trial, Tuning, Work, chosen
 
 WIDEST = 64  # beyond it, a layer's weights and their gradients cannot fit a processor
 _SMALLEST_TILE = 16  # of tensor cores
 _SET_UP_ROWS = 6  # what a program's two extra rows, its weights and its sums cost, in rows
 _TALLEST_BAND = 256  # float32 sums stay short
-_RESIDENT_WARPS = 8  # what a processor's 65,536 registers hold, at 255 a thread
-_OVERHANG = 256  # pixels; more than any run reaches past a row's end, where offsets must still fit
+_OVERHANG = 256  # pixels; no run reaches further past a row's end, where offsets must still fit
+_LARGEST_GROUP = 4
+_WIDEST_CLASS = 256  # pixels; longer rows run as these do
 
 Gradients = list[tuple[Tensor | None, Tensor | None]]
 
 
+class _Grid(NamedTuple):
+    programs: int
+    rows: int  # of a band
+    span: int  # a run's pixels in one image
+    parts: int  # of an image
+    teams: int  # of images that share their programs
+
+
+def _span(run: int, height: int, width: int) -> int:
+    """The longest that leaves few lanes idle. Offsets from image to image must fit 32 bits."""
+    if run * WIDEST * height * (width + _OVERHANG) >= 2**31:
+        return run
+    shortest = min(padded(width), _SMALLEST_TILE)
+    spans = [run >> shift for shift in range(run.bit_length()) if run >> shift >= shortest]
+    return next((s for s in spans if width >= 0.85 * s * blocks(width, s)), spans[-1])
+
+
 @functools.lru_cache(maxsize=1024)
-def _grid(
-    shape: torch.Size, channels: int, tuning: Tuning, processors: int
-) -> tuple[int, int, int]:
-    """Programs, rows in a band, and parts of an image. The last wave of programs ends soonest."""
+def _grid(shape: torch.Size, channels: int, tuning: Tuning, card: Card) -> _Grid:
+    """With the band at which the last wave of programs ends soonest."""
     batch, _, height, width = shape
-    runs, per_part = blocks(width, tuning.run), batch * blocks(channels, tuning.block)
-    resident = processors * _RESIDENT_WARPS // tuning.warps
+    span = _span(tuning.run, height, width)
+    runs, teams = blocks(width, span), blocks(batch, tuning.run // span)
+    per_part = teams * blocks(channels, tuning.block)
+    resident = tuning.resident(card)
 
     def duration(rows: int) -> int:
         return blocks(per_part * runs * blocks(height, rows), resident) * (rows + _SET_UP_ROWS)
 
     rows = min(range(2, min(height + 1, _TALLEST_BAND) + 1, 2), key=duration)  # even, for the pool
     parts = runs * blocks(height, rows)
-    return per_part * parts, rows, parts
+    return _Grid(per_part * parts, rows, span, parts, teams)
 
 
 def _dense(sources: list[Activated]) -> list[Activated]:
@@ -61,52 +82,93 @@ def _dense(sources: list[Activated]) -> list[Activated]:
     return [source._replace(x=source.x.contiguous(memory_format=layout)) for source in sources]
 
 
-def _layer(source: Activated, weight: Tensor, dtype: torch.dtype) -> tuple[Any, ...] | None:
-    """The kernels' constants, unless the layer is too large for them."""
-    x = source.x
-    (_, channels, _, width), steps, outputs = x.shape, x.stride()[1::2], weight.shape[0]
-    if max(channels, outputs) > WIDEST or WIDEST * max(steps[0], width + _OVERHANG) >= 2**31:
-        return None
-    return channels, outputs, steps, weight.stride(), bounds_of(source), precision_of(dtype)
+def _is_too_large(x: Tensor, weight: Tensor) -> bool:
+    reach = max(x.stride(1), x.shape[3] + _OVERHANG)
+    return max(x.shape[1], weight.shape[0]) > WIDEST or WIDEST * reach >= 2**31
+
+
+def _constants(
+    source: Activated, weight: Tensor, precision: str, tuning: Tuning, depth: int, grid: _Grid
+) -> tuple[tuple[Any, ...], ...]:
+    """LAYER and SHAPE."""
+    x, precision = source.x, "split" if tuning.split else precision
+    sizes = x.shape[1], weight.shape[0], x.stride()[1::2], weight.stride()
+    shape = tuning.run, tuning.block, padded(depth, _SMALLEST_TILE), grid.span, tuning.wide
+    return (*sizes, bounds_of(source), precision), (*shape, tuning.stages)
+
+
+def _work(
+    step: str, sources: list[Activated], weight: Tensor, dtype: torch.dtype, **traits: bool
+) -> Work:
+    x = sources[0].x
+    _, channels, _, width = x.shape
+    sizes = {"sources": len(sources), "channels": channels, "outputs": weight.shape[0]}
+    sizes["width"] = min(padded(width), _WIDEST_CLASS)
+    traits |= {"planar": x.stride(1) != 1, "ragged": width % 16 != 0, "cast": x.dtype != dtype}
+    traits["activated"] = sources[0].affine is not None
+    return Work(step, dtype, precision_of(dtype), (*sizes.items(),), (*traits.items(),))
+
+
+def _group(x: Tensor, depth: int, tuning: Tuning, span: int) -> int:
+    """The neighbours that a thread loads: as many as its share of a run holds, at 16 bytes each."""
+    share = tuning.run * depth * x.element_size() // (16 * 32 * tuning.warps)
+    return max(min(share, _LARGEST_GROUP, span), 1) if x.stride(1) == 1 else 1
+
+
+def _loading(x: Tensor, depth: int, tuning: Tuning, span: int) -> tuple[int, bool]:
+    """GROUP and IN_PLANES."""
+    pixels = 16 // x.element_size()
+    if x.stride(3) == 1 and x.shape[3] % 16 == 0 and span >= pixels:
+        return pixels, True
+    return _group(x, depth, tuning, span), False
 
 
 def _convolve(
     sources: list[Activated], weight: Tensor, out: Tensor, with_moments: bool, after: Activated
 ) -> tuple[bool, Tensor | None]:
-    """Whether the layer fits, and then its moments."""
+    """Whether our own conv did it, and then its moments."""
     sources = _dense(sources)
-    x, layer = sources[0].x, _layer(sources[0], weight, out.dtype)
-    if layer is None:
+    x, outputs = sources[0].x, weight.shape[0]
+    if _is_too_large(x, weight):
         return False, None
-    shape, depth, (processors, hopper) = x.shape, padded(layer[0], _SMALLEST_TILE), card(x)
-    batch, channels, height, width = shape
+    batch, channels, height, width = shape = x.shape
+    pooled = after.affine is not None
+    work = _work("conv", sources, weight, out.dtype, sums=with_moments, pooled=pooled)
 
     def run(tuning: Tuning, launch: Launch) -> Tensor | None:
-        programs, rows, parts = _grid(shape, layer[1], tuning, processors)
-        moments = empty_moments(out, batch * parts) if with_moments else None
-        earlier, together = None, 1 if tuning.apart else len(sources)
+        grid = _grid(shape, outputs, tuning, card(x))
+        constants = _constants(sources[0], weight, work.precision, tuning, channels, grid)
+        parts = grid.teams * grid.parts
+        moments = empty_moments(out, parts) if with_moments else None
+        paired = len(sources) == 2 and (x.data_ptr() - sources[1].x.data_ptr()) % 16 == 0
+        earlier, together = None, 2 if paired and not tuning.apart else 1
+        loading = _loading(x, together * padded(channels, _SMALLEST_TILE), tuning, grid.span)
         for start in range(0, len(sources), together):
             own, results = sources[start : start + together], (out, moments, after.affine)
             if start + together < len(sources):
-                results = empty_channels_last(out, batch, layer[1], height, width), None, None
+                results = empty_channels_last(out, batch, outputs, height, width), None, None
             xs, affines, _, _ = zip(*own, strict=True)
             launch(
-                conv_kernel, programs, x, xs, *x.stride()[::2], affines,
-                tuple(map(affine_step, own)), weight, start * channels, earlier, *results,
-                height, width, rows, batch * parts, layer, (*tuning[:2], depth), bounds_of(after),
-                **tuning.options(),
+                conv_kernel, grid.programs, x, xs, *x.stride()[::2], affines,
+                tuple([affine_step(source) or None for source in own]), weight, start * channels,
+                earlier, *results, batch, height, width, grid.rows, parts, *constants,
+                *loading, bounds_of(after), **tuning.options(),
             )  # fmt: skip
             earlier = results[0]
         return moments
 
-    kind = layer, len(sources), with_moments, bounds_of(after), out.dtype, weight.dtype
-    outputs = padded(layer[1], _SMALLEST_TILE)
-    tuning = first_fitting(
-        (conv_kernel, x.get_device(), alignments(x), kind),
-        lambda: tunings.forward(layer[5], hopper, depth, outputs, len(sources)),
-        run,
-    )
-    return (False, None) if tuning is None else (True, run(tuning, launch))
+    def call(like: Sampler) -> Any:
+        operands = [*map(like.source, sources)], like.values(weight), out.dtype
+        if after.affine is None:
+            return partial(op.norm_conv, *operands, with_moments)
+        return partial(op.norm_conv_pooled, *operands, (like.affine(after.affine), *after[2:]))
+
+    def trial() -> Trial[Tuning | str]:
+        sizes = (padded(size, _SMALLEST_TILE) for size in (channels, outputs))
+        return Trial(tunings.forward(card(x), work.precision, *sizes, len(sources)), call, run)
+
+    tuning = chosen(work, x, trial)
+    return (True, run(tuning, launch)) if isinstance(tuning, Tuning) else (False, None)
 
 
 def forward(
@@ -114,8 +176,8 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     batch, _, height, width = sources[0].x.shape
     y = empty_channels_last(weight, batch, weight.shape[0], height, width, dtype=dtype)
-    fits, moments = _convolve(sources, weight, y, with_moments, Activated(y))
-    return (y, moments) if fits else cudnn.forward(sources, weight, dtype, with_moments)
+    done, moments = _convolve(sources, weight, y, with_moments, Activated(y))
+    return (y, moments) if done else cudnn.forward(sources, weight, dtype, with_moments)
 
 
 def forward_pooled(
@@ -126,7 +188,8 @@ def forward_pooled(
     if _convolve(sources, weight, half, False, Activated(half, *after))[0]:
         average(Activated(half), (1, 3), out)
     else:
-        average(Activated(forward(sources, weight, out.dtype, False)[0], *after), (3, 3), out)
+        y, _ = cudnn.forward(sources, weight, out.dtype, False)
+        average(Activated(y, *after), (3, 3), out)
 
 
 def backward(
@@ -137,46 +200,51 @@ def backward(
     grad_weight: Tensor | None,
 ) -> Gradients:
     sources, (grad, y, terms) = _dense(sources), gradient
-    first, layer = sources[0].x, _layer(sources[0], weight, grad.dtype)
-    if layer is None:
+    first, outputs = sources[0].x, weight.shape[0]
+    if _is_too_large(first, weight):
         return cudnn.backward(sources, weight, gradient, needs_sources, grad_weight)
-    shape, depth, (processors, hopper) = first.shape, padded(layer[1], _SMALLEST_TILE), card(first)
-    batch, channels, height, width = shape
+    batch, channels, height, width = shape = first.shape
     inputs, layout = channels * len(sources), torch.channels_last
     grad = grad.contiguous(memory_format=layout)
     y = None if y is None else y.contiguous(memory_format=layout)
+    needs = {"dx": needs_sources, "dw": grad_weight is not None}
+    work = _work("conv backward", sources, weight, grad.dtype, terms=y is not None, **needs)
 
     def run(tuning: Tuning, launch: Launch) -> tuple[Gradients, Tensor | None]:
-        programs, rows, parts = _grid(shape, channels, tuning, processors)
+        grid = _grid(shape, channels, tuning, card(first))
+        constants = _constants(sources[0], weight, work.precision, tuning, outputs, grid)
+        group = _group(grad, padded(outputs, _SMALLEST_TILE), tuning, grid.span)
         results, weight_parts = [], None
         if grad_weight is not None:
-            weight_parts = grad_weight.new_empty((batch * parts, 3, 3, layer[1], inputs))
+            weight_parts = grad_weight.new_empty((grid.teams * grid.parts, 3, 3, outputs, inputs))
         for index, source in enumerate(sources):
             x, affine = source[:2]
             grad_x = torch.empty_like(x) if needs_sources else None
             sums = None
             if needs_sources and affine is not None:
-                sums = affine.new_empty((batch, 2, channels, parts))
+                sums = affine.new_empty((batch, 2, channels, grid.parts))
             results.append((grad_x, sums))
             launches = [(grad_x, sums, weight_parts)]
             if tuning.apart and grad_x is not None and weight_parts is not None:
                 launches = [(grad_x, sums, None), (None, None, weight_parts)]
-            for outputs in launches:
+            for targets in launches:
                 launch(
-                    conv_backward_kernel, programs, x, x, *x.stride()[::2], affine,
-                    affine_step(source), weight, index * channels, grad, y, terms, *outputs,
-                    height, width, rows, layer, (*tuning[:2], depth), inputs,
-                    **tuning.options(),
+                    conv_backward_kernel, grid.programs, x, x, *x.stride()[::2], affine,
+                    affine_step(source) or None, weight, index * channels, grad, y, terms, *targets,
+                    batch, height, width, grid.rows, *constants, group, inputs, **tuning.options(),
                 )  # fmt: skip
         return results, weight_parts
 
-    kind = layer, inputs, y is None, needs_sources, grad_weight is None, grad.dtype, weight.dtype
-    tuning = first_fitting(
-        (conv_backward_kernel, first.get_device(), alignments(first), kind),
-        lambda: tunings.backward(layer[5], hopper, depth, padded(channels, _SMALLEST_TILE)),
-        run,
-    )
-    if tuning is None:
+    def call(like: Sampler) -> Any:
+        operands = [*map(like.source, sources)], like.values(weight)
+        sample = like.gradient(OutputGradient(grad, y, terms))
+        return partial(op.norm_conv_backward, *operands, sample, *needs.values())
+
+    def trial() -> Trial[Tuning | str]:
+        sizes = (padded(size, _SMALLEST_TILE) for size in (outputs, channels))
+        return Trial(tunings.backward(card(first), work.precision, *sizes), call, run)
+
+    if not isinstance(tuning := chosen(work, first, trial), Tuning):
         return cudnn.backward(sources, weight, gradient, needs_sources, grad_weight)
     results, weight_parts = run(tuning, launch)
     if grad_weight is not None and weight_parts is not None:

@@ -1,95 +1,84 @@
-"""The shapes of the kernels in triton_kernels.py, best first. tuning.py takes the first that fits.
+"""The candidates for the kernels in triton_kernels.py, the likeliest first. tuning.py times them.
 
-A shape says what a program owns: `run` pixels of a row, by `block` channels. A larger tile uses
-each loaded pixel and weight more often, but its accumulators need more registers. More `stages`
-hide the wait for loads, and cost shared memory. `apart` splits the work over launches, so that
-fewer weights or sums are held at once; "exact" needs that, as each factor takes twice the room.
-
-The lists open with what fits 32 channels on sm_80 to sm_90. Their order is by the instructions per
-pixel that `make gpu-budget` counts, and not by timings.
+A shape says what a program owns: `run` pixels, by `block` channels. A larger tile uses each loaded
+pixel and weight more often, but its sums need more registers. More `stages` hide the wait for
+loads, and cost shared memory. `apart` splits the work over launches, so that fewer weights or sums
+are held at once. `wide` suits tensor cores that work in the background, and wastes a quarter of the
+products of the others.
 """
 
-from collections.abc import Iterator
+from s2f_kernels.ops.tiles import Card
+from s2f_kernels.ops.tuning import Tuning, narrowed
 
-from s2f_kernels.ops.tuning import Tuning
+CUDNN = "cuDNN"
 
 _WEIGHT_BYTES = {"half": 2, "tf32": 4, "exact": 8}  # in shared memory
-_SHARED_FOR_WEIGHTS = 72 * 1024  # of the 99 KiB that any card has
 _ACCUMULATED_TAPS = 32 * 32  # inputs × outputs whose nine gradients fit a processor's registers
 
-# By precision, and whether the card is a Hopper.
+# By the card's generation, and the precision.
 _FORWARD = {
-    ("half", True): [
-        Tuning(run=64, block=32, warps=4, stages=3),
-        Tuning(run=64, block=32, warps=4, stages=2),
-        Tuning(run=64, block=16, warps=4, stages=2),
-    ],
-    ("half", False): [
-        Tuning(run=64, block=32, warps=4, stages=2),
-        Tuning(run=64, block=16, warps=4, stages=2),
-    ],
-    ("tf32", True): [
-        Tuning(run=64, block=32, warps=4, stages=2),
-        Tuning(run=64, block=32, warps=4, stages=1),
-        Tuning(run=64, block=16, warps=4, stages=2),
-    ],
-    ("tf32", False): [
-        Tuning(run=64, block=32, warps=4, stages=1),
-        Tuning(run=64, block=16, warps=4, stages=1),
-    ],
-    ("exact", True): [Tuning(run=32, block=16, warps=2, stages=1, apart=True)],
-    ("exact", False): [
-        Tuning(run=64, block=16, warps=4, stages=1, apart=True),
-        Tuning(run=32, block=16, warps=2, stages=1, apart=True),
-    ],
+    "ampere": {
+        "half": [Tuning(64, 32, 4, 2), Tuning(64, 32, 4, 3), Tuning(64, 16, 4, 2)],
+        "tf32": [Tuning(64, 32, 4, 1), Tuning(64, 32, 4, 2, apart=True), Tuning(64, 16, 4, 1)],
+        "exact": [
+            Tuning(64, 16, 4, 1, apart=True),
+            Tuning(64, 16, 4, 1, apart=True, split=True),
+        ],
+    },
+    "hopper": {
+        "half": [
+            Tuning(64, 32, 4, 3, wide=True),
+            Tuning(64, 32, 4, 2, wide=True),
+            Tuning(128, 32, 8, 3, wide=True),
+        ],
+        "tf32": [
+            Tuning(64, 32, 4, 2, wide=True),
+            Tuning(128, 32, 8, 2, wide=True),
+            Tuning(64, 32, 4, 2, wide=True, apart=True),
+        ],
+        "exact": [
+            Tuning(128, 32, 8, 2, apart=True, wide=True, split=True),
+            Tuning(64, 16, 4, 2, apart=True, wide=True, split=True),
+            Tuning(64, 16, 4, 2, apart=True, wide=True),
+        ],
+    },
 }
 _BACKWARD = {
-    ("half", True): [
-        Tuning(run=64, block=32, warps=8, stages=2),
-        Tuning(run=64, block=32, warps=8, stages=1),
-        Tuning(run=64, block=16, warps=8, stages=2),
-    ],
-    ("half", False): [
-        Tuning(run=128, block=16, warps=8, stages=1),
-        Tuning(run=32, block=16, warps=4, stages=2),
-        Tuning(run=64, block=16, warps=4, stages=1),
-        Tuning(run=32, block=16, warps=4, stages=1),
-    ],
-    ("tf32", True): [
-        Tuning(run=64, block=32, warps=8, stages=1),
-        Tuning(run=32, block=16, warps=4, stages=2),
-    ],
-    ("tf32", False): [
-        Tuning(run=32, block=16, warps=4, stages=1),
-        Tuning(run=64, block=16, warps=4, stages=1, apart=True),
-    ],
-    ("exact", True): [Tuning(run=32, block=16, warps=4, stages=1, apart=True)],
-    ("exact", False): [Tuning(run=32, block=16, warps=4, stages=1, apart=True)],
+    "ampere": {
+        "half": [Tuning(128, 16, 8, 1), Tuning(32, 16, 4, 2), Tuning(64, 32, 4, 2, apart=True)],
+        "tf32": [Tuning(32, 16, 4, 1), Tuning(64, 16, 4, 1, apart=True)],
+        "exact": [],
+    },
+    "hopper": {
+        "half": [
+            Tuning(128, 32, 8, 2, wide=True),
+            Tuning(64, 32, 8, 3, wide=True),
+            Tuning(64, 32, 4, 3, wide=True, apart=True),
+        ],
+        "tf32": [Tuning(64, 32, 8, 2, wide=True), Tuning(64, 32, 4, 2, wide=True, apart=True)],
+        "exact": [Tuning(64, 16, 4, 1, wide=True, apart=True, split=True)],
+    },
 }
-# The last resort before cuDNN. Under another limit, ptxas may place the same code without a spill.
-_REGISTER_LIMITS = 255, 248, 232
-_MODEST = [
-    Tuning(run=32, block=16, warps=4, stages=1, apart=True, registers=limit)
-    for limit in _REGISTER_LIMITS
-]
-
-
-def _narrowed(tunings: list[Tuning], channels: int) -> list[Tuning]:
-    return list(dict.fromkeys(t._replace(block=min(t.block, channels)) for t in tunings))
+_MODEST = Tuning(32, 16, 4, 1, apart=True)  # for the widest layers, on the smallest cards
 
 
 def forward(
-    precision: str, hopper: bool, depth: int, outputs: int, sources: int
-) -> Iterator[Tuning]:
+    card: Card, precision: str, depth: int, outputs: int, sources: int
+) -> list[Tuning | str]:
     """`depth` is a source's channels. It and `outputs` are padded to a tile's side."""
-    for tuning in _narrowed(_FORWARD[precision, hopper] + _MODEST, outputs):
-        weights = 9 * (1 if tuning.apart else sources) * depth * tuning.block
-        if weights * _WEIGHT_BYTES[precision] <= _SHARED_FOR_WEIGHTS:
-            yield tuning
+
+    def has_room(t: Tuning) -> bool:
+        weights = (12 if t.wide else 9) * (1 if t.apart else sources) * depth * t.block
+        return weights * (6 if t.split else _WEIGHT_BYTES[precision]) <= 0.75 * card.shared_bytes
+
+    table = [
+        t._replace(apart=t.apart and sources > 1) for t in _FORWARD[card.generation][precision]
+    ]
+    found = [*filter(has_room, narrowed(table, outputs))] or filter(has_room, [_MODEST])
+    return [*found, CUDNN]
 
 
-def backward(precision: str, hopper: bool, depth: int, inputs: int) -> Iterator[Tuning]:
+def backward(card: Card, precision: str, depth: int, inputs: int) -> list[Tuning | str]:
     """`depth` is the outputs. It and `inputs` are padded to a tile's side."""
-    for tuning in _narrowed(_BACKWARD[precision, hopper] + _MODEST, inputs):
-        if depth * tuning.block <= _ACCUMULATED_TAPS:
-            yield tuning
+    table = narrowed(_BACKWARD[card.generation][precision], min(inputs, _ACCUMULATED_TAPS // depth))
+    return [*(table if depth <= 32 and table else [*table, _MODEST]), CUDNN]

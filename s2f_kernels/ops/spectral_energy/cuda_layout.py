@@ -104,18 +104,28 @@ def _with_threads(down: Axis, across: Axis, most: int) -> Layout:
 
 
 @functools.cache
-def layout(height: int, width: int, shared_limit: int) -> Layout:
-    """For a card that allows a block `shared_limit` bytes of shared memory."""
+def layout(height: int, width: int, shared_limit: int, blocks: int = 1) -> Layout:
+    """For a card that allows a block `shared_limit` bytes, with at least so many on a processor."""
     if not (is_fused(height) and is_fused(width)):
         raise ValueError(f"the FFT kernel does not take planes of {height}×{width}")
     down, across = _split(height, across=False), _split(width, across=True)
     short = max(*down, *across) <= _SHORT_DFT
     threads = _THREADS_WITH_SHORT_DFTS if short else _THREADS_WITH_LONG_DFTS
     static = (height + width) * _COMPLEX_BYTES + 1024  # twiddles and sums; the kernel asserts it
-    shapes = (_with_threads(down, across, most) for most in range(threads, 0, -WARP))
-    shape = next(shape for shape in shapes if static + shape.shared_bytes <= shared_limit)
-    rows = (shared_limit - static - shape.shared_bytes) // (shape.row_pitch * _COMPLEX_BYTES)
+    room = (shared_limit + _SYSTEM_SHARED) // blocks - _SYSTEM_SHARED
+    shapes = (_with_threads(down, across, most) for most in range(threads // blocks, 0, -WARP))
+    shape = next(shape for shape in shapes if static + shape.shared_bytes <= room)
+    rows = (room - static - shape.shared_bytes) // (shape.row_pitch * _COMPLEX_BYTES)
     # A whole number of the threads' strides, so that the compiler knows where each bin lies.
     shape = shape._replace(resident_rows=min(rows // down.values * down.values, height))
     by_memory = (shared_limit + _SYSTEM_SHARED) // (static + shape.shared_bytes + _SYSTEM_SHARED)
     return shape._replace(blocks_per_processor=min(threads // shape.threads, by_memory))
+
+
+def layouts(height: int, width: int, shared_limit: int) -> list[Layout]:
+    """The candidates. Smaller blocks wait for each other less, and keep less in shared memory."""
+    found = (layout(height, width, shared_limit, blocks) for blocks in (1, 2, 4))
+    distinct: dict[int, Layout] = {}
+    for shape in found:
+        distinct.setdefault(shape.blocks_per_processor, shape)
+    return list(distinct.values())

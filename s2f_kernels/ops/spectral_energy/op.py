@@ -70,16 +70,24 @@ def _has_cupy() -> bool:
     return _find_cupy()
 
 
+def _launchers(source: Activated, weights: Tensor, *needs: bool) -> Any:
+    """Those of our own FFT, or None where torch's serves."""
+    if not uses_kernel(source.x):
+        return None
+    found = kernels(__package__, source.x, "cuda")
+    return found if family(source.x.device) == "cpu" else found.choose(source, weights, *needs)
+
+
 @step(reference.activated_energy)
 def activated_energy(source: Activated, weights: Tensor) -> Tensor:
     """The energy [B,C] of a source with a ReLU and one affine, or none, under sigmoid(mask)."""
     x, weights = source.x, weights.contiguous()
     if not x.shape[0]:
         return _empty_energy(x, weights)
-    if not uses_kernel(x):
+    if (launchers := _launchers(source, weights)) is None:
         return library_fft.forward(source, weights)
     energy = _empty_energy(x, weights)
-    kernels(__package__, x, "cuda").forward(x, source.affine, weights, energy)
+    launchers.forward(x, source.affine, weights, energy)
     return energy
 
 
@@ -93,13 +101,13 @@ def activated_energy_backward(
     """
     x, affine, weights = source.x, source.affine, weights.contiguous()
     batch, channels = x.shape[:2]
-    if batch and not uses_kernel(x):
-        return library_fft.backward(source, weights, grad, grad_x, needs_weights)
     with_sums = affine is not None and grad_x is not None
     sums = weights.new_empty((batch, 2, channels, 1)) if with_sums else None
     if not batch:
         return sums, torch.zeros_like(weights) if needs_weights else None
-    launchers, (groups, height, width) = kernels(__package__, x, "cuda"), weights.shape
+    if (launchers := _launchers(source, weights, grad_x is not None, needs_weights)) is None:
+        return library_fft.backward(source, weights, grad, grad_x, needs_weights)
+    groups, height, width = weights.shape
     splits = launchers.splits(x, groups)
     parts = weights.new_empty((groups, splits, height, width)) if needs_weights else None
     launchers.backward(x, affine, weights, grad, grad_x, sums, parts)

@@ -2,21 +2,27 @@
 
 triton_taps.py packs the pixels and folds the weights, triton_kernels.py multiplies them, and
 triton_input.py has the input's gradient. Each says what its programs own. This file chooses the
-number formats, and deals out the programs: each *slot* serves one class of pixels with `shares`
-programs. The four sides and four corners have a slot each, and the inner pixels have the rest.
+number formats, and deals out the tiles: every program gets the same *share* of one class's.
 """
 
 import functools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from s2f_kernels.ops.operands import OutputGradient
+from s2f_kernels.ops.samples import Sampler
 from s2f_kernels.ops.srm.reference import WEIGHT
+from s2f_kernels.ops.srm_conv import op, tunings
 from s2f_kernels.ops.srm_conv.triton_input import grad_input as grad_input
-from s2f_kernels.ops.srm_conv.triton_kernels import stem_grad_taps_kernel, stem_kernel
+from s2f_kernels.ops.srm_conv.triton_kernels import (
+    stem_add_shares_kernel,
+    stem_grad_taps_kernel,
+    stem_kernel,
+)
 from s2f_kernels.ops.srm_conv.triton_taps import stem_prepare_kernel, stem_unfold_kernel
 from s2f_kernels.ops.tiles import (
     NO_SPILLS,
@@ -25,37 +31,20 @@ from s2f_kernels.ops.tiles import (
     empty_moments,
     gradient_arguments,
     launch,
+    padded,
     precision_of,
 )
-from s2f_kernels.ops.tuning import Launch, Tuning, alignments, first_fitting
+from s2f_kernels.ops.tuning import Launch, Trial, Tuning, Work, chosen
 
 _PACKED_TILE = 32, 32  # rows and columns of a program: a row is a warp's width
 _BYTE_UNIT = 2**-6  # about one over a deviation, so that taps are about as large as the weights
-_BORDER_SLOTS = 8  # four sides and four corners
-_PROCESSORS_PER_SHARE = 8
-# These fill each processor with inner programs: four forward, and two of the larger backward ones.
-_FORWARD_SLOTS = _BORDER_SLOTS + 4 * _PROCESSORS_PER_SHARE
-_GRADIENT_SLOTS = _BORDER_SLOTS + 2 * _PROCESSORS_PER_SHARE
-_MOST_TILES = 128  # in one float32 sum on the tensor cores, which round towards zero
-
-# Best first: a longer run of windows shares each load of the taps, and needs more registers.
-# `block` counts a window's entries; backward holds all 256. The first of each list is for uint8
-# pixels: forward in long rows, and backward in bfloat16.
-_FORWARD = [
-    Tuning(run=128, block=32, warps=4, stages=3),
-    Tuning(run=64, block=32, warps=4, stages=3),
-    Tuning(run=64, block=32, warps=4, stages=2),
-    Tuning(run=32, block=32, warps=4, stages=1),
-]
-_GRADIENT = [
-    Tuning(run=64, block=256, warps=8, stages=2),
-    Tuning(run=32, block=256, warps=8, stages=2),
-    Tuning(run=16, block=256, warps=8, stages=1),
-]
+_CLASSES = 9
+_LARGEST_SHARE = 128  # tiles in one float32 sum on the tensor cores, which round towards zero
+_ADDED = 512  # entries of the taps' gradient that one program adds up
 
 
 class _Arithmetic(NamedTuple):
-    span: int  # pixels that share a window
+    span: int  # the side of the square of pixels that share a window
     packed: torch.dtype
     factors: torch.dtype
     parts: int
@@ -85,12 +74,12 @@ def _form(
 @functools.cache
 def _host_bank(pinned: bool) -> Tensor:
     taps = WEIGHT.flatten(1)
-    bank = torch.cat([taps, -taps.double().sum(1, keepdim=True).float()], dim=1)
+    bank = torch.cat([taps, taps.double().sum(1, keepdim=True).float()], dim=1)
     return bank.pin_memory() if pinned else bank
 
 
 def _bank(x: Tensor) -> Tensor:
-    """[30,26]: each filter's taps, and minus their sum."""
+    """[30,26]: each filter's taps, and their sum."""
     # Copied on every call: a tensor kept on the GPU could land in a CUDA graph's private pool.
     return _host_bank(x.is_cuda).to(x.device, non_blocking=True, copy=True)
 
@@ -106,8 +95,9 @@ def _prepare(
     folds, bank, taps = 0, None, None
     if weight is not None:
         matrices = 9 * groups * blocks(form[1], 32)
-        folds, bank = 9 * groups * blocks(form[1], 8) * span, _bank(x)
-        taps = x.new_empty((matrices, arithmetic.parts, 256, 32 * span), dtype=arithmetic.factors)
+        folds, bank = 9 * groups * blocks(form[1], 8) * span**2, _bank(x)
+        shape = matrices, arithmetic.parts, 256, 32 * span**2
+        taps = x.new_empty(shape, dtype=arithmetic.factors)
     launch(
         stem_prepare_kernel, folds + batch * groups * tiles, x,
         x, x.stride(), packed, weight, bank, taps, height, width, pitch, folds, form,
@@ -116,16 +106,27 @@ def _prepare(
     return packed, taps
 
 
-def _shares(x: Tensor, span: int, run: int, slots: int) -> int:
+@functools.lru_cache(maxsize=256)
+def _deal(shape: torch.Size, span: int, run: int, resident: int) -> tuple[int, int]:
+    """The tiles in a share, and the shares: no more than run at once, if they may be that large."""
+    rows, columns = (
+        (1, max(side - 2, 0), min(side - 1, 1)) for side in (blocks(n, span) for n in shape[2:])
+    )
+    tiles = [blocks(shape[0] * down * across, run) for down in rows for across in columns]
+    share = min(max(blocks(sum(tiles), max(resident - _CLASSES, 1)), 1), _LARGEST_SHARE)
+    return share, sum(blocks(count, share) for count in tiles)
+
+
+def _geometry(x: Tensor, packed: Tensor, share: int) -> tuple[int, ...]:
+    """Triton gives a number 64 bits where it needs them, and indices take the last one's type."""
     batch, _, height, width = x.shape
-    per_slot = blocks(batch * height * blocks(width, span * run), slots - _BORDER_SLOTS)
-    filling = card(x).processors // _PROCESSORS_PER_SHARE
-    return max(min(filling, per_slot), blocks(per_slot, _MOST_TILES), 1)
+    return batch, height, width, packed.shape[3], share, 2 * batch * height * width
 
 
-def _first_fitting(key: tuple[Any, ...], tunings: list[Tuning], run: Any) -> Tuning:
-    """If none does, the last one runs with its spills."""
-    return first_fitting(key, lambda: tunings, run) or tunings[-1]
+def _work(step: str, x: Tensor, y: Tensor, arithmetic: _Arithmetic, **traits: bool) -> Work:
+    sizes = ("channels", x.shape[1]), ("outputs", y.shape[1])
+    traits |= {"bytes": arithmetic.span == 2, "ragged": x.shape[3] % 16 != 0}
+    return Work(step, y.dtype, precision_of(y.dtype), sizes, (*traits.items(),))
 
 
 def forward(
@@ -137,58 +138,66 @@ def forward(
     y: Tensor,
     with_moments: bool,
 ) -> Tensor | None:
-    arithmetic = _arithmetic(x, mean, y.dtype, forward=True)
+    arithmetic, outputs = _arithmetic(x, mean, y.dtype, forward=True), y.shape[1]
     form = _form(x, mean, std, weight, arithmetic.span)
     packed, taps = _prepare(x, form, arithmetic, weight)
-    batch, outputs, height, width = y.shape
 
     def run(tuning: Tuning, launch: Launch) -> Tensor | None:
-        shares = _shares(x, arithmetic.span, tuning.run, _FORWARD_SLOTS)
-        moments = empty_moments(y, _FORWARD_SLOTS * shares) if with_moments else None
+        teams = blocks(outputs, tuning.block)
+        share, shares = _deal(x.shape, form[2], tuning.run, tuning.resident(card(x)) // teams)
+        moments = empty_moments(y, shares) if with_moments else None
         launch(
-            stem_kernel, _FORWARD_SLOTS * shares * blocks(outputs, 32), x, packed, taps, bias,
-            y, y.stride(), moments, batch, height, width, packed.shape[3], shares, form,
-            *arithmetic[3:], _FORWARD_SLOTS, *tuning[:2], **tuning.options(),
+            stem_kernel, shares * teams, x, packed, taps, bias, y, y.stride(), moments, shares,
+            *_geometry(x, packed, share), form, *arithmetic[3:], *tuning[:2], **tuning.options(),
         )  # fmt: skip
         return moments
 
-    wide = width > _FORWARD[1].run * arithmetic.span + 2 * arithmetic.span and arithmetic.span == 2
-    kind = form, arithmetic, y.dtype, bias is None, with_moments, wide, alignments(y)
-    key = stem_kernel, x.get_device(), kind
-    return run(_first_fitting(key, _FORWARD if wide else _FORWARD[1:], run), launch)
+    def call(like: Sampler) -> Any:
+        parameters = like.values(weight), None if bias is None else like.values(bias)
+        return partial(op.stem, like.image(x), mean, std, *parameters, y.dtype, with_moments)
+
+    def trial() -> Trial[Tuning]:
+        tap_bytes = arithmetic.parts * arithmetic.factors.itemsize
+        return Trial(tunings.forward(card(x), form[2], tap_bytes, padded(outputs)), call, run)
+
+    return run(chosen(_work("stem", x, y, arithmetic, sums=with_moments), x, trial), launch)
 
 
 def grad_weight(
     x: Tensor, mean: Sequence[float], std: Sequence[float], gradient: OutputGradient, out: Tensor
 ) -> None:
-    grad = gradient.grad
+    grad, outputs = gradient.grad, out.shape[0]
     arithmetic = _arithmetic(x, mean, grad.dtype, forward=False)
     form = _form(x, mean, std, out, arithmetic.span)
     packed, _ = _prepare(x, form, arithmetic, None)
-    batch, outputs, height, width = grad.shape
-    matrices = packed.shape[1] * blocks(outputs, 32)
+    groups = packed.shape[1]
+    entries = groups * blocks(outputs, 32) * 256 * 32 * arithmetic.span**2
 
     def run(tuning: Tuning, launch: Launch) -> Tensor:
-        shares = _shares(x, arithmetic.span, tuning.run, _GRADIENT_SLOTS)
-        by_share = out.new_empty((shares, _GRADIENT_SLOTS, matrices, 256, 32 * arithmetic.span))
+        teams = groups * blocks(outputs, tuning.block)
+        share, shares = _deal(x.shape, form[2], tuning.run, tuning.resident(card(x)) // teams)
+        by_share, by_class = out.new_empty((shares, entries)), out.new_empty((_CLASSES, entries))
+        geometry = _geometry(x, packed, share)
         launch(
-            stem_grad_taps_kernel, shares * _GRADIENT_SLOTS * matrices, x, packed,
-            *gradient_arguments(gradient), by_share, batch, height, width, packed.shape[3], shares,
-            form, *arithmetic[3:], _GRADIENT_SLOTS, tuning.run, **tuning.options(),
+            stem_grad_taps_kernel, shares * teams, x, packed, *gradient_arguments(gradient),
+            by_share, *geometry, form, *arithmetic[3:], *tuning[:2], **tuning.options(),
         )  # fmt: skip
-        return by_share
+        launch(
+            stem_add_shares_kernel, _CLASSES * entries // _ADDED, x, by_share, by_class, *geometry,
+            form[2], tuning.run, entries, _ADDED,
+        )  # fmt: skip
+        return by_class
 
-    kind = form, arithmetic, grad.dtype, gradient.y is None, alignments(grad)
-    tunings = _GRADIENT if (arithmetic.span, arithmetic.parts) == (2, 1) else _GRADIENT[1:]
-    by_share = run(
-        _first_fitting((stem_grad_taps_kernel, x.get_device(), kind), tunings, run), launch
-    )
-    arguments = by_share.sum(0), _bank(x), out, height, width, form, _GRADIENT_SLOTS
+    def call(like: Sampler) -> Any:
+        operands = like.image(x), mean, std, like.values(out), like.gradient(gradient)
+        return partial(op.stem_backward, *operands, False, True)
+
+    def trial() -> Trial[Tuning]:
+        return Trial(tunings.gradient(card(x), form[2], padded(outputs)), call, run)
+
+    work = _work("stem backward", x, grad, arithmetic, terms=gradient.y is not None)
+    by_class = run(chosen(work, x, trial), launch)
     launch(
-        stem_unfold_kernel,
-        9 * packed.shape[1] * blocks(outputs, 8),
-        x,
-        *arguments,
-        num_stages=1,
-        **NO_SPILLS,
-    )
+        stem_unfold_kernel, 9 * groups * blocks(outputs, 8), x, by_class, _bank(x), out,
+        *x.shape[2:], form, num_stages=1, **NO_SPILLS,
+    )  # fmt: skip

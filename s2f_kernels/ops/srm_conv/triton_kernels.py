@@ -1,7 +1,7 @@
 """The folded 7×7 filter and its weight gradient, as matrix products on the tensor cores.
 
-A program owns 32 outputs and one class of taps: the inner pixels, a side or a corner. It takes
-every `shares`th tile of that class, where a tile is RUN windows along a row, or down a side.
+A program owns a block of outputs, and a share of the tiles of one class of taps: the inner pixels,
+a side or a corner. A tile is the class's next RUN windows, across rows and images.
 
     out[o, p] = Σ over k of (window at p − its centre)[k] · taps[k, o]
     grad_taps[k, o] = Σ over p of (window at p − its centre)[k] · grad[o, p]
@@ -10,14 +10,14 @@ A window is 8×8 packed pixels of 4 channels (see triton_taps.py), so k has 256 
 centre off means that smooth images lose no digits. With uint8 pixels those differences are exact in
 16 bits, and the other factor is split into as many 16-bit parts as the result's precision needs.
 
-It is fast because SRM's 90 channels are never written, and because with uint8 pixels the products
-are 16-bit and a window serves two pixels side by side, which halves the loads.
+It is fast because SRM's 90 channels are never written and the taps stay on the chip, and because
+with uint8 pixels the products are 16-bit and a window serves 2×2 pixels, which quarters the loads.
 """
 
 import triton
 import triton.language as tl
 
-from s2f_kernels.ops.srm_conv.triton_taps import class_range, slot_class
+from s2f_kernels.ops.srm_conv.triton_taps import CENTRE, class_range, column_of
 from s2f_kernels.ops.tiles import (
     DITHER,
     at,
@@ -32,47 +32,47 @@ from s2f_kernels.ops.tiles import (
 
 
 @triton.jit
-def _own_tiles(rest, shares, SLOTS: tl.constexpr, batch, height, width, SPAN, RUN):
-    """The slot, the range of tiles, and their layout. Inner slots come first: they take longest."""
-    share, slot = peel(rest, shares)
-    slot = SLOTS - 1 - slot
-    kind = slot_class(slot)
-    top, rows = class_range(kind // 3, height)
+def _class_of(kind, images, height, width, SPAN: tl.constexpr):
+    """Its first window's row and column, its rows and columns in an image, and all its windows."""
+    top, rows = class_range(kind // 3, tl.cdiv(height, SPAN))
     left, columns = class_range(kind % 3, tl.cdiv(width, SPAN))
-    down = (kind % 3 != 1).to(tl.int32)
-    lines, length = tl.where(down == 1, columns, rows), tl.where(down == 1, rows, columns)
-    runs = tl.cdiv(length, RUN)
-    first = tl.where(slot < 8, share, (slot - 8) * shares + share)
-    stride = tl.where(slot < 8, shares, (SLOTS - 8) * shares)
-    return slot, first, batch * lines * runs, stride, (top, left, down, lines, length, runs)
+    return top, left, tl.maximum(rows, 1), tl.maximum(columns, 1), images * rows * columns
 
 
 @triton.jit
-def _start(tile, layout, RUN):
-    """The image, row and number of a tile's first window, and how many windows follow in line."""
-    top, left, down, lines, length, runs = layout
-    run, rest = peel(tile, runs)
-    line, b = peel(rest, lines)
-    along = run * RUN
-    return b, top + line + along * down, left + along * (1 - down), length - along
+def _shares_before(kind, images, height, width, share, SPAN: tl.constexpr, RUN: tl.constexpr):
+    earlier = tl.arange(0, 16)
+    windows = _class_of(earlier, images, height, width, SPAN)[4]
+    return tl.sum(tl.where(earlier < kind, tl.cdiv(windows, RUN * share), 0))
 
 
 @triton.jit
-def _windows(packed, start, down, group, height, pitch, FORM, RUN: tl.constexpr):
-    """The addresses [RUN,1] of a tile's windows, and which of them exist."""
-    b, y, j, remaining = start
-    plane, m = b.to(tl.int64) * ((FORM[0] + 3) // 4) + group, tl.arange(0, RUN)[:, None]
-    first = packed + ((plane * (height + 7) + y) * pitch + j * FORM[2]) * 4
-    return first + m * tl.where(down == 1, pitch * 4, FORM[2] * 4), m < remaining
+def _own_tiles(number, images, height, width, share, SPAN: tl.constexpr, RUN: tl.constexpr):
+    """Of the share with this number: its class, that class's layout, and its first and end tile."""
+    kind, first = number * 0, number.to(images.dtype)
+    for earlier in tl.static_range(8):
+        windows = _class_of(tl.cast(earlier, tl.int32), images, height, width, SPAN)[4]
+        shares = tl.cdiv(windows, RUN * share)
+        is_past = (kind == earlier) & (first >= shares)
+        kind, first = tl.where(is_past, kind + 1, kind), tl.where(is_past, first - shares, first)
+    layout = _class_of(kind, images, height, width, SPAN)
+    return kind, layout, first * share, tl.minimum((first + 1) * share, tl.cdiv(layout[4], RUN))
 
 
 @triton.jit
-def _differences(starts, exists, centre, k, pitch, SPAN, dtype, PRECISION):
-    """Entries k of the windows, less their centre. A zero tap must not meet a NaN."""
-    row, column = k // 32, k % 32
-    used = exists & (row < 7) & (column < 4 * (6 + SPAN))
-    value = tl.load(starts + (row * pitch * 4 + column), used, other=0) - centre
-    return value if SPAN == 2 else factor(value, dtype, PRECISION)
+def _place(index, layout, SPAN: tl.constexpr):
+    """The image, row and column of a window's first pixel, and whether the window exists."""
+    top, left, rows, columns, windows = layout
+    j, rest = peel(index, columns)
+    i, b = peel(rest, rows)
+    return b, (top + i).to(tl.int32) * SPAN, (left + j).to(tl.int32) * SPAN, index < windows
+
+
+@triton.jit
+def _starts(packed, place, group, height, pitch, FORM: tl.constexpr):
+    b, y, x, _ = place
+    plane = b.to(tl.int64) * ((FORM[0] + 3) // 4) + group
+    return packed + ((plane * (height + 7) + y) * pitch + x) * 4
 
 
 @triton.jit
@@ -82,105 +82,172 @@ def _centre(starts, exists, pitch, RUN: tl.constexpr, ENTRIES: tl.constexpr):
 
 
 @triton.jit
-def _pixels(strides, start, down, o, width, SPAN: tl.constexpr, RUN: tl.constexpr):
-    """The offsets [32, RUN·SPAN] of a tile's pixels in an image, and which of them exist."""
-    b, y, j, remaining = start
-    h, m = peel(tl.arange(0, RUN * SPAN)[None, :], SPAN)
-    x = m * (1 - down) * SPAN + h
-    offsets = at(0, strides, b, 0, y, j * SPAN) + at(0, strides, 0, o, m * down, x)
-    return offsets, (m < remaining) & (x < width - j * SPAN)
+def _differences(starts, exists, centre, k, pitch, SPAN: tl.constexpr, dtype, PRECISION):
+    """Entries k of the windows, less their centre. A zero tap must not meet a NaN."""
+    row, column = k // 32, k % 32
+    used = exists if SPAN == 2 else exists & (row < 7) & (column < 4 * 7)
+    value = tl.load(starts + (row * pitch * 4 + column), used, other=0)
+    value -= tl.where(k // 4 == CENTRE, 0, centre)
+    return value if SPAN == 2 else factor(value, dtype, PRECISION)
 
 
 @triton.jit
-def _tile_moments(result, valid, dtype: tl.constexpr):
-    if dtype == tl.float32:
-        return moments_along(1, result, None, 1, valid)
-    else:  # a mean that cost these short sums digits would leave none in a half-precision output
-        result = tl.where(valid, result, 0)
-        count = tl.sum(valid.to(tl.float32), 1, keep_dims=True)
-        return count, tl.sum(result, 1, keep_dims=True), tl.sum(result * result, 1, keep_dims=True)
+def _results(first, BLOCK: tl.constexpr, SPAN: tl.constexpr):
+    """The output, and the pixel's row and column in its window, for each column of a product."""
+    across, rest = peel(tl.arange(0, SPAN * BLOCK * SPAN)[None, :], SPAN)
+    o, down = peel(rest, BLOCK)
+    return first + o, down, across
 
 
-@triton.jit(do_not_specialize=["batch", "height", "shares"])
+@triton.jit
+def _pixels(strides, tile, layout, first, height, width, FORM, RUN, BLOCK):
+    """Offsets [(down, output), (window, across)] of a tile's pixels, and which of them exist."""
+    SPAN: tl.constexpr = FORM[2]
+    o, down = peel(tl.arange(0, SPAN * BLOCK)[:, None], BLOCK)
+    across, m = peel(tl.arange(0, RUN * SPAN)[None, :], SPAN)
+    b, y, x, exists = _place(tile * RUN + m, layout, SPAN)
+    offsets = at(0, strides, b, 0, y, x + across) + at(0, strides, 0, first + o, down, 0)
+    return offsets, exists & (x + across < width) & (y + down < height) & (first + o < FORM[1])
+
+
+@triton.jit
+def _over_a_window(values, RUN: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr):
+    """Adds up a window's pixels, which one thread holds."""
+    return tl.sum(tl.sum(tl.reshape(values, (RUN, SPAN, BLOCK, SPAN)), 3), 1)
+
+
+@triton.jit
+def _load_taps(taps, matrix, columns, PARTS: tl.constexpr, SPAN: tl.constexpr, DEPTH: tl.constexpr):
+    """By step of DEPTH entries, and by part."""
+    k, found = tl.arange(0, DEPTH)[:, None], ()
+    for i in tl.static_range(256 // DEPTH * PARTS):
+        row = (matrix * PARTS + i % PARTS) * 256 + i // PARTS * DEPTH + k
+        found += (tl.load(taps + row * (32 * SPAN * SPAN) + columns),)
+    return found
+
+
+@triton.jit(do_not_specialize=["shares", "batch", "height", "share", "pixels"])
 def stem_kernel(
-    packed, taps, bias, out, out_strides, moments, batch, height, width, pitch, shares,
-    FORM: tl.constexpr, PARTS: tl.constexpr, PRECISION: tl.constexpr, SLOTS: tl.constexpr,
-    RUN: tl.constexpr, DEPTH: tl.constexpr,
+    packed, taps, bias, out, out_strides, moments, shares, batch, height, width, pitch, share,
+    pixels, FORM: tl.constexpr, PARTS: tl.constexpr, PRECISION: tl.constexpr, RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
+    OUTPUTS: tl.constexpr = FORM[1]
     SPAN: tl.constexpr = FORM[2]
     GROUPS: tl.constexpr = (FORM[0] + 3) // 4
-    BLOCKS: tl.constexpr = (FORM[1] + 31) // 32
-    block, rest = peel(tl.program_id(0), BLOCKS)
-    slot, first, tiles, stride, layout = _own_tiles(
-        rest, shares, SLOTS, batch, height, width, SPAN, RUN
-    )
-    o, k = block * 32 + tl.arange(0, 32)[:, None], tl.arange(0, DEPTH)
-    own_taps = taps + k[:, None] * (32 * SPAN) + tl.arange(0, 32 * SPAN)[None, :]
-    count = tl.zeros((32, 1), tl.float64)
-    total, squares = count, count
-    for tile in range(first, tiles, stride):
-        start = _start(tile, layout, RUN)
-        sums = tl.zeros((RUN, 32 * SPAN), tl.float32)
+    BLOCKS: tl.constexpr = (OUTPUTS + 31) // 32
+    DEPTH: tl.constexpr = 32 * SPAN
+    dtype: tl.constexpr = out.dtype.element_ty
+    block, number = peel(tl.program_id(0), (OUTPUTS + BLOCK - 1) // BLOCK)
+    images, first = batch.to(pixels.dtype), block * BLOCK
+    kind, layout, start, end = _own_tiles(number, images, height, width, share, SPAN, RUN)
+    o, down, across = _results(first, BLOCK, SPAN)
+    columns, matrix = column_of(o % 32, down, across, SPAN), kind * GROUPS * BLOCKS + first // 32
+    if GROUPS == 1:
+        own = _load_taps(taps, matrix, columns, PARTS, SPAN, DEPTH)
+    if dtype == tl.float32:
+        count = tl.zeros((1, BLOCK), tl.float64)
+    else:  # a mean that cost these short sums digits would leave none in a half-precision output
+        count = tl.zeros((RUN, 1), tl.float32)
+    total = tl.zeros((count.shape[0], BLOCK), count.dtype)
+    squares = total
+    for tile in range(start, end):
+        place = _place(tile * RUN + tl.arange(0, RUN)[:, None], layout, SPAN)
+        sums = tl.zeros((RUN, SPAN * BLOCK * SPAN), tl.float32)
         for group in range(GROUPS):
-            starts, exists = _windows(packed, start, layout[2], group, height, pitch, FORM, RUN)
-            centre = _centre(starts, exists, pitch, RUN, DEPTH)
-            matrix = ((slot_class(slot) * GROUPS + group) * BLOCKS + block) * PARTS
-            for step in range(256 // DEPTH):
+            starts = _starts(packed, place, group, height, pitch, FORM)
+            centre = _centre(starts, place[3], pitch, RUN, DEPTH)
+            if GROUPS > 1:
+                own = _load_taps(taps, matrix + group * BLOCKS, columns, PARTS, SPAN, DEPTH)
+            for step in tl.static_range(256 // DEPTH):
+                k = step * DEPTH + tl.arange(0, DEPTH)[None, :]
                 values = _differences(
-                    starts, exists, centre, step * DEPTH + k[None, :], pitch, SPAN,
-                    taps.dtype.element_ty, PRECISION,
-                )  # fmt: skip
+                    starts, place[3], centre, k, pitch, SPAN, taps.dtype.element_ty, PRECISION
+                )
                 for part in tl.static_range(PARTS):
-                    own = tl.load(own_taps + ((matrix + part) * 256 + step * DEPTH) * (32 * SPAN))
-                    sums = product(values, own, sums, PRECISION)
-        result = tl.reshape(
-            tl.permute(tl.reshape(sums, (RUN, 32, SPAN)), 1, 0, 2), (32, RUN * SPAN)
-        )
+                    sums = product(values, own[step * PARTS + part], sums, PRECISION)
         if bias is not None:
-            result += tl.load(bias + o, o < FORM[1], other=0).to(tl.float32)
-        offsets, valid = _pixels(out_strides, start, layout[2], o, width, SPAN, RUN)
-        tl.store(out + offsets, result, valid & (o < FORM[1]))
+            sums += tl.load(bias + o, o < OUTPUTS, other=0).to(tl.float32)
+        result = tl.permute(tl.reshape(sums.to(dtype), (RUN, SPAN * BLOCK, SPAN)), 1, 0, 2)
+        offsets, exists = _pixels(out_strides, tile, layout, first, height, width, FORM, RUN, BLOCK)
+        tl.store(out + offsets, tl.reshape(result, (SPAN * BLOCK, RUN * SPAN)), exists)
         if moments is not None:
-            more = _tile_moments(result, valid, out.dtype.element_ty)
+            rows, wide = tl.minimum(height - place[1], SPAN), tl.minimum(width - place[2], SPAN)
+            valid = place[3] & (down < rows) & (across < wide)
+            served = tl.where(place[3], rows * wide, 0).to(tl.float32)
+            own_total = _over_a_window(tl.where(valid, sums, 0), RUN, BLOCK, SPAN)
+            if dtype == tl.float32:
+                mean = own_total / tl.maximum(served, 1)
+                centred = tl.reshape(sums, (RUN, SPAN, BLOCK, SPAN)) - mean[:, None, :, None]
+                centred = tl.where(valid, tl.reshape(centred, sums.shape), 0)
+                own_squares = _over_a_window(centred * centred, RUN, BLOCK, SPAN)
+                more = moments_along(0, mean, own_squares, served)
+            else:
+                own_squares = _over_a_window(tl.where(valid, sums * sums, 0), RUN, BLOCK, SPAN)
+                more = served, own_total, own_squares
             count, total, squares = count + more[0], total + more[1], squares + more[2]
     if moments is not None:
-        store_parts(moments, (count, total, squares), o, FORM[1], rest, SLOTS * shares)
+        total = tl.sum(total.to(tl.float64), 0, keep_dims=True)
+        count = tl.sum(count.to(tl.float64), 0, keep_dims=True) + tl.zeros_like(total)
+        found = count, total, tl.sum(squares.to(tl.float64), 0, keep_dims=True)
+        store_parts(moments, found, first + tl.arange(0, BLOCK)[None, :], OUTPUTS, number, shares)
 
 
-@triton.jit(do_not_specialize=["batch", "height", "shares"])
+@triton.jit(do_not_specialize=["batch", "height", "share", "pixels"])
 def stem_grad_taps_kernel(
     packed, grad, grad_strides, out, out_strides, terms, by_share, batch, height, width, pitch,
-    shares, FORM: tl.constexpr, PARTS: tl.constexpr, PRECISION: tl.constexpr, SLOTS: tl.constexpr,
-    RUN: tl.constexpr,
+    share, pixels, FORM: tl.constexpr, PARTS: tl.constexpr, PRECISION: tl.constexpr,
+    RUN: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program keeps all taps of one group and block of outputs in registers."""
+    OUTPUTS: tl.constexpr = FORM[1]
     SPAN: tl.constexpr = FORM[2]
     GROUPS: tl.constexpr = (FORM[0] + 3) // 4
-    BLOCKS: tl.constexpr = (FORM[1] + 31) // 32
+    BLOCKS: tl.constexpr = (OUTPUTS + 31) // 32
     dtype: tl.constexpr = tl.bfloat16 if SPAN == 2 else grad.dtype.element_ty
-    matrix, rest = peel(tl.program_id(0), GROUPS * BLOCKS)
-    block, group = peel(matrix, BLOCKS)
-    slot, first, tiles, stride, layout = _own_tiles(
-        rest, shares, SLOTS, batch, height, width, SPAN, RUN
+    block, rest = peel(tl.program_id(0), (OUTPUTS + BLOCK - 1) // BLOCK)
+    group, number = peel(rest, GROUPS)
+    images, first = batch.to(pixels.dtype), block * BLOCK
+    _kind, layout, start, end = _own_tiles(number, images, height, width, share, SPAN, RUN)
+    k = tl.arange(0, 256)
+    constant, slope = load_terms(
+        terms, first + tl.arange(0, SPAN * BLOCK)[:, None] % BLOCK, OUTPUTS
     )
-    o, k = block * 32 + tl.arange(0, 32)[:, None], tl.arange(0, 256)
-    constant, slope = load_terms(terms, o, FORM[1])
-    total = tl.zeros((256, 32 * SPAN), tl.float32)
-    for tile in range(first, tiles, stride):
-        start = _start(tile, layout, RUN)
-        starts, exists = _windows(packed, start, layout[2], group, height, pitch, FORM, RUN)
-        centre = _centre(starts, exists, pitch, RUN, 256)
-        values = _differences(starts, exists, centre, k[None, :], pitch, SPAN, dtype, PRECISION)
-        offsets, valid = _pixels(grad_strides, start, layout[2], o, width, SPAN, RUN)
-        out_offsets, _ = _pixels(out_strides, start, layout[2], o, width, SPAN, RUN)
-        valid &= o < FORM[1]
-        grads = whole_gradient(grad, out, offsets, out_offsets, constant, slope, valid)
-        grads = tl.permute(tl.reshape(grads, (32, RUN, SPAN)), 1, 0, 2)
-        grads = tl.reshape(grads, (RUN, 32 * SPAN))
+    total = tl.zeros((256, SPAN * BLOCK * SPAN), tl.float32)
+    for tile in range(start, end):
+        place = _place(tile * RUN + tl.arange(0, RUN)[:, None], layout, SPAN)
+        starts = _starts(packed, place, group, height, pitch, FORM)
+        centre = _centre(starts, place[3], pitch, RUN, 256)
+        values = _differences(starts, place[3], centre, k[None, :], pitch, SPAN, dtype, PRECISION)
+        offsets, exists = _pixels(
+            grad_strides, tile, layout, first, height, width, FORM, RUN, BLOCK
+        )
+        out_offsets, _ = _pixels(out_strides, tile, layout, first, height, width, FORM, RUN, BLOCK)
+        grads = whole_gradient(grad, out, offsets, out_offsets, constant, slope, exists)
+        grads = tl.permute(tl.reshape(grads, (SPAN * BLOCK, RUN, SPAN)), 1, 0, 2)
+        grads = tl.reshape(grads, (RUN, SPAN * BLOCK * SPAN))
         for _part in tl.static_range(PARTS):
             rounded = factor(grads, dtype, PRECISION)
             grads -= rounded.to(tl.float32)
             total = product(tl.trans(values), rounded, total, PRECISION)
-    own = ((rest % shares) * SLOTS + slot).to(tl.int64) * (GROUPS * BLOCKS) + matrix
-    entries = k[:, None] * (32 * SPAN) + tl.arange(0, 32 * SPAN)[None, :]
-    tl.store(by_share + own * (256 * 32 * SPAN) + entries, total / DITHER)
+    o, down, across = _results(first, BLOCK, SPAN)
+    row = ((number.to(tl.int64) * GROUPS + group) * BLOCKS + first // 32) * 256 + k[:, None]
+    target = by_share + row * (32 * SPAN * SPAN) + column_of(o % 32, down, across, SPAN)
+    tl.store(target, total / DITHER)
+
+
+@triton.jit(do_not_specialize=["batch", "height", "width", "pitch", "share", "pixels"])
+def stem_add_shares_kernel(
+    by_share, by_class, batch, height, width, pitch, share, pixels, SPAN: tl.constexpr,
+    RUN: tl.constexpr, ENTRIES: tl.constexpr, OWN: tl.constexpr,
+):  # fmt: skip
+    """A program owns a few entries of one class, and adds its shares up in a fixed order."""
+    piece, kind = peel(tl.program_id(0), ENTRIES // OWN)
+    images, entries = batch.to(pixels.dtype), piece * OWN + tl.arange(0, OWN)
+    start = _shares_before(kind, images, height, width, share, SPAN, RUN)
+    end = _shares_before(kind + 1, images, height, width, share, SPAN, RUN)
+    total = tl.zeros((16, OWN), tl.float32)
+    for first in range(start, end, 16):
+        number = (first + tl.arange(0, 16)[:, None]).to(tl.int64)
+        total += tl.load(by_share + number * ENTRIES + entries[None, :], number < end, other=0)
+    tl.store(by_class + kind * ENTRIES + entries, tl.sum(total, 0))

@@ -11,18 +11,20 @@ Pixels are packed four channels wide inside a border of zeros, [B, groups, H+7, 
 row of a window is 32 values in a line. uint8 pixels, less a whole number near their mean, are exact
 in 16 bits. Their fourth channel is 1 inside the image, and its taps supply the rest of the mean.
 
-Taps are [class, group, block of outputs, part, (row, column, channel), (output, pixel)]. fold.py
-explains the classes. The window's eighth row is empty, so its difference from the centre is minus
-the centre: the sum of the taps, almost zero, goes there. Taps of no output stay unwritten.
+Taps are [class, group, block of outputs, part, (row, column, channel), (down, output, across)].
+fold.py explains the classes. The centre keeps its own value and not a difference, so its tap is the
+sum of all taps, almost zero. Taps of no output stay unwritten.
 
 FORM is (channels, outputs, SPAN, offsets, remainders, scales, the weight's strides, unit). A window
-serves SPAN pixels side by side. The normalised pixel is ((x − offset)·unit + remainder)·scale.
+serves SPAN×SPAN pixels. The normalised pixel is ((x − offset)·unit + remainder)·scale.
 """
 
 import triton
 import triton.language as tl
 
 from s2f_kernels.ops.tiles import at, factor, peel, product
+
+CENTRE = tl.constexpr(3 * 8 + 3)  # of a window's 8×8 places: its first pixel
 
 
 @triton.jit
@@ -35,9 +37,9 @@ def class_range(kind, size):
 
 
 @triton.jit
-def slot_class(slot):
-    """Slots 0 to 7 serve the border's classes, and all later ones the inner class."""
-    return tl.where(slot < 4, slot, tl.where(slot < 8, slot + 1, 4))
+def column_of(o, down, across, SPAN: tl.constexpr):
+    """Where the taps of a window's pixel lie, for output o of a block of 32."""
+    return (down * 32 + o) * SPAN + across
 
 
 @triton.jit
@@ -52,18 +54,18 @@ def _per_channel(c, FORM: tl.constexpr, FIELD: tl.constexpr, default):
 @triton.jit
 def _is_inside(kind, tap, h, height, width, SPAN: tl.constexpr):
     """Whether a tap of the 3×3 conv lies in the image, for pixel h of this class's windows."""
-    y = class_range(kind // 3, height)[0] + tap // 3 - 1
-    x = class_range(kind % 3, tl.cdiv(width, SPAN))[0] * SPAN + h + tap % 3 - 1
+    y = class_range(kind // 3, tl.cdiv(height, SPAN))[0] * SPAN + h // 2 + tap // 3 - 1
+    x = class_range(kind % 3, tl.cdiv(width, SPAN))[0] * SPAN + h % 2 + tap % 3 - 1
     return (y >= 0) & (y < height) & (x >= 0) & (x < width)
 
 
 @triton.jit
 def _filters(bank, tap, h, place, f):
     """Filters f over the 8×8 places of a window, as a tap of the conv for its pixel h sees them."""
-    u, v = place // 8 - tap // 3, place % 8 - h - tap % 3
+    u, v = place // 8 - h // 2 - tap // 3, place % 8 - h % 2 - tap % 3
     covered = (u >= 0) & (u < 5) & (v >= 0) & (v < 5)
-    entry = tl.where(covered, u * 5 + v, 25)
-    return tl.load(bank + f * 26 + entry, (covered | (place == 7 * 8 + 3)) & (f < 30), other=0)
+    entry = tl.where(place == CENTRE, 25, u * 5 + v)
+    return tl.load(bank + f * 26 + entry, (covered | (place == CENTRE)) & (f < 30), other=0)
 
 
 @triton.jit
@@ -84,7 +86,7 @@ def _fold(job, weight, bank, taps, height, width, FORM, PARTS, PRECISION):
     """A job is eight outputs of one class, group and pixel."""
     SPAN: tl.constexpr = FORM[2]
     GROUPS: tl.constexpr = (FORM[0] + 3) // 4
-    h, rest = peel(job, SPAN)
+    h, rest = peel(job, SPAN * SPAN)
     block, rest = peel(rest, (FORM[1] + 7) // 8)
     group, kind = peel(rest, GROUPS)
     total = tl.zeros((64, 32), tl.float32)
@@ -103,7 +105,8 @@ def _fold(job, weight, bank, taps, height, width, FORM, PARTS, PRECISION):
     k, o = tl.arange(0, 64)[:, None, None] * 4 + c, block % 4 * 8 + tl.arange(0, 8)[None, None, :]
     for part in tl.static_range(PARTS):
         rounded = factor(result, taps.dtype.element_ty, PRECISION)
-        tl.store(taps + (((matrix + part) * 256 + k) * 32 + o) * SPAN + h, rounded)
+        row = ((matrix + part) * 256 + k) * (32 * SPAN * SPAN)
+        tl.store(taps + row + column_of(o, h // 2, h % 2, SPAN), rounded)
         result -= rounded.to(tl.float32)
 
 
@@ -147,9 +150,7 @@ def stem_prepare_kernel(
 
 
 @triton.jit(do_not_specialize=["height", "width"])
-def stem_unfold_kernel(
-    by_slot, bank, grad_weight, height, width, FORM: tl.constexpr, SLOTS: tl.constexpr
-):
+def stem_unfold_kernel(by_class, bank, grad_weight, height, width, FORM: tl.constexpr):
     """The transpose of _fold. A program owns eight outputs of one group and tap of the conv."""
     SPAN: tl.constexpr = FORM[2]
     GROUPS: tl.constexpr = (FORM[0] + 3) // 4
@@ -159,12 +160,12 @@ def stem_unfold_kernel(
     c = tl.arange(0, 4)[None, :, None]
     k, o = tl.arange(0, 64)[:, None, None] * 4 + c, block % 4 * 8 + tl.arange(0, 8)[None, None, :]
     total = tl.zeros((32, 32), tl.float32)
-    for h in range(SPAN):
+    for h in range(SPAN * SPAN):
         by_tap = tl.zeros((64, 4, 8), tl.float32)
-        for slot in tl.range(SLOTS, loop_unroll_factor=4):
-            matrix = (slot * GROUPS + group) * BLOCKS + block // 4
-            counts = _is_inside(slot_class(slot), tap, h, height, width, SPAN)
-            by_tap += tl.load(by_slot + ((matrix * 256 + k) * 32 + o) * SPAN + h, counts, other=0)
+        for kind in tl.static_range(9):
+            row = (((kind * GROUPS + group) * BLOCKS + block // 4) * 256 + k) * (32 * SPAN * SPAN)
+            counts = _is_inside(tl.cast(kind, tl.int32), tap, h, height, width, SPAN)
+            by_tap += tl.load(by_class + row + column_of(o, h // 2, h % 2, SPAN), counts, other=0)
         if SPAN == 2:
             by_mean = tl.sum(tl.where(c == 3, by_tap, 0), 1, keep_dims=True)
             by_tap += by_mean * _per_channel(c, FORM, 4, 0.0)
