@@ -45,7 +45,8 @@ def inference(model, views, bfloat16):
     def in_parts(size, streams):
         with torch.no_grad():
             example = views[:size]
-            converted = openvino.convert_model(model, example_input=example, input=[*example.shape])
+            program = torch.export.export(model, (example,))
+            converted = openvino.convert_model(program, input=[*example.shape])
             expected = model(example)
         compiled = core.compile_model(converted, "CPU", settings | {"NUM_STREAMS": streams})
         found = torch.from_numpy(compiled(example.numpy())[0])
