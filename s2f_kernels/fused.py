@@ -190,9 +190,7 @@ def fused_features(wiring: Wiring, views: Tensor) -> Tensor:
                 layer_of(conv, norm, None, None, (0.0, math.inf), ending if last else LOADED)
             )
     if wiring.subtract:
-        layers[2] = layers[2]._replace(
-            weight=torch.cat([layers[2].weight, -layers[2].weight], dim=1)
-        )
+        layers[2] = layers[2].subtracting()
     _check(layers, views)
     views = views.float() if views.dtype == torch.float64 else views
     plan = Plan(layers, wiring.mean, wiring.std, result_dtype(layers[0].weight))

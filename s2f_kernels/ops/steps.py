@@ -1,4 +1,7 @@
-"""Runs a step's kernel or its reference, and on request both, to compare them."""
+"""Runs a step's kernel or its reference, and on request both, to compare them.
+
+A step skips torch's dispatcher, so it tells torch's profiler of itself.
+"""
 
 import functools
 import threading
@@ -7,6 +10,9 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
+from torch._C._autograd import _profiler_enabled
+from torch._C._profiler import _RecordFunctionFast
+from torch.utils._pytree import tree_leaves
 
 #: Takes a step's name, its kernel, its reference and their arguments. Returns the kernel's result.
 Observer = Callable[[str, Callable[..., Any], Callable[..., Any], tuple[Any, ...]], Any]
@@ -19,17 +25,33 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def profiled[Function: Callable[..., Any]](name: str, function: Function) -> Function:
+    """The function, which torch's profiler shows as the operator s2f_kernels::<name>."""
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        if not _profiler_enabled():
+            return function(*args)
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+        with _RecordFunctionFast(f"s2f_kernels::{name}", tensors):
+            return function(*args)
+
+    return cast(Function, run)
+
+
 def step[Function: Callable[..., Any]](
     reference: Callable[..., Any],
 ) -> Callable[[Function], Function]:
     """Marks a function that launches kernels, and names its definition in stock PyTorch."""
 
     def decorate(kernel: Function) -> Function:
+        name, launch = kernel.__name__, profiled(kernel.__name__, kernel)
+
         @functools.wraps(kernel)
         def run(*args: Any) -> Any:
-            if _thread.observer is None:
-                return kernel(*args)
-            return _thread.observer(kernel.__name__, kernel, reference, args)
+            if _thread.observer is not None:
+                return _thread.observer(name, launch, reference, args)
+            return launch(*args) if _profiler_enabled() else kernel(*args)
 
         return cast(Function, run)
 

@@ -63,8 +63,7 @@ def _run_layers(step: Step) -> Tensor:
         _layer(found, view, found is step.layers[-1]) for view, found in enumerate(step.layers)
     ]
     if step.join is not None and step.join.meaning == "difference":
-        weight = layers[2].weight
-        layers[2] = layers[2]._replace(weight=torch.cat([weight, -weight], dim=1))
+        layers[2] = layers[2].subtracting()
     if len(views) > 1:
         x = torch.stack(views, dim=1)
     else:

@@ -114,7 +114,7 @@ def test_the_calls_that_fuse_puts_off_and_then_leaves_to_torch(monkeypatch):
 def test_a_compiled_model_stays_compiled(monkeypatch):
     allow_rounding(monkeypatch)
     model, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.Linear(14, 4)), torch.randn(2, 8, 16, 16)
-    compiled = torch.compile(model, backend=(counter := CompileCounterWithBackend("inductor")))
+    compiled = torch.compile(model, backend=(counter := CompileCounterWithBackend("aot_eager")))
     with Products() as products, float32_mode("fp32", CPU, fused=False):
         (y := compiled(x)).sum().backward()
     assert (counter.frame_count, products.dtypes) == (1, {torch.float64})

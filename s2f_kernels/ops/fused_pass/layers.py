@@ -28,6 +28,11 @@ class Layer(NamedTuple):
     ending: int
     squashed: bool = False  # the gate's mask needs no sigmoid
     mixes: bool = False  # others in the group may run the conv and its BatchNorm one by one
+    subtracts: bool = False  # its weight is [w, −w], which stands for a conv of a difference
+
+    def subtracting(self) -> "Layer":
+        """The same conv, of the first of two stems less the second."""
+        return self._replace(weight=torch.cat([self.weight, -self.weight], dim=1), subtracts=True)
 
     def parameters(self) -> tuple[Tensor | None, ...]:
         return self.weight, *self.norm[:3], *((None, None) if self.gate is None else self.gate[:2])

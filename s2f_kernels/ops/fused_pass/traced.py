@@ -13,6 +13,7 @@ from torch import Tensor
 
 from s2f_kernels.ops.batch_norm.reference import Norm
 from s2f_kernels.ops.dispatch import differentiate, operator, or_none, refuse_derivative
+from s2f_kernels.ops.flops import conv_flops, count_as
 from s2f_kernels.ops.fused_pass import sweeps
 from s2f_kernels.ops.fused_pass.layers import (
     LOADED,
@@ -31,6 +32,7 @@ from s2f_kernels.ops.operands import (
     inner_planes,
     pooled_size,
 )
+from s2f_kernels.ops.srm_conv.op import stem_flops
 
 _TENSORS, _NUMBERS, _FLAGS = PARAMETERS + 3, 4, 4  # of a layer
 _SAVED = ("y", "written", "affine", "gated", "energy", "bin_weights")
@@ -73,7 +75,7 @@ def _flatten(layers: Sequence[Layer]) -> tuple[list[Tensor], list[int], list[flo
         is_release = layer.gate is not None and layer.gate.variant == "release"
         view = _ABSENT if layer.view is None else layer.view
         kind = 4 * int(layer.squashed) + 2 * int(layer.frozen) + int(is_release)
-        flags += [present, view, layer.ending, kind]
+        flags += [present, view, layer.ending, kind + 8 * int(layer.subtracts)]
         momentum = _ABSENT if norm.momentum is None else norm.momentum
         numbers += [norm.eps, float(momentum), max(layer.low, -_HUGE), min(layer.high, _HUGE)]
     return tensors, flags, numbers, "\n".join([layer.group for layer in layers])
@@ -104,7 +106,8 @@ def _layers(
         view = None if view == _ABSENT else view
         low, high = (bound * math.inf if abs(bound) == _HUGE else bound for bound in bounds)
         frozen, squashed = bool(kind & 2), bool(kind & 4)
-        layers.append(Layer(own[0], norm, lfa, view, low, high, frozen, group, ending, squashed))
+        layer = Layer(own[0], norm, lfa, view, low, high, frozen, group, ending, squashed)
+        layers.append(layer._replace(subtracts=bool(kind & 8)))
     return layers
 
 
@@ -226,5 +229,32 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     return grad_x, others, *[None] * 8
 
 
+def _conv_flops(x: Tensor, layer: Layer) -> int:
+    return conv_flops(x, layer.weight) // (2 if layer.subtracts else 1)
+
+
+def _forward_flops(x: Tensor, *arguments: Any) -> int:
+    return sum(
+        _conv_flops(x, layer) if layer.view is None else stem_flops(x, layer.weight)
+        for layer in _layers(*arguments[:4])
+    )
+
+
+def _backward_flops(x: Tensor, *arguments: Any) -> int:
+    needs_x, *needs = arguments[-1]
+    total, needs_input = 0, needs_x
+    for layer, own in zip(
+        _layers(*arguments[:4]), _spread(needs, arguments[1], False), strict=True
+    ):
+        if layer.view is None:
+            total += (needs_input + own[0]) * _conv_flops(x, layer)
+        else:
+            total += stem_flops(x, layer.weight, (needs_x, own[0]))
+        needs_input = needs_input or any(own)
+    return total
+
+
+count_as(_fused_pass, _forward_flops)
+count_as(_fused_pass_backward, _backward_flops)
 differentiate(_fused_pass, _backward, _save)
 refuse_derivative(_fused_pass_backward)

@@ -14,6 +14,7 @@ from s2f_kernels.ops.dispatch import (
     operator,
     result_dtype,
 )
+from s2f_kernels.ops.flops import count_as
 from s2f_kernels.ops.srm import reference
 from s2f_kernels.ops.srm.bank import FILTERS
 
@@ -22,6 +23,11 @@ def srm(x: Tensor) -> Tensor:
     """[B,30·C,H,W] from [B,C,H,W]. Channel 30·c + k is filter k on channel c, zero-padded."""
     check_tensor("x", x, "BCHW")
     return _srm(x, result_dtype(x)) if has_kernel(x) else in_float32(reference.srm, x)
+
+
+def srm_flops(pixels: int) -> int:
+    """Of the reference on so many values of x, in either direction."""
+    return 2 * pixels * reference.WEIGHT.numel()
 
 
 def _empty_residuals(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -55,3 +61,5 @@ def _save(ctx: Any, inputs: tuple[Tensor, torch.dtype], output: Tensor) -> None:
 # The filter is linear, so each direction is the other's derivative.
 differentiate(_srm, lambda ctx, grad: (_srm_backward(grad, ctx.dtype), None), _save)
 differentiate(_srm_backward, lambda ctx, grad: (_srm(grad, ctx.dtype), None), _save)
+count_as(_srm, lambda x, _: srm_flops(x.numel()))
+count_as(_srm_backward, lambda grad, _: srm_flops(grad.numel() // FILTERS))

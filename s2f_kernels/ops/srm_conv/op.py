@@ -1,5 +1,6 @@
 """SRM and a 3×3 conv as one operator that never builds the residuals."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +20,10 @@ from s2f_kernels.ops.dispatch import (
     result_dtype,
     under_autocast,
 )
+from s2f_kernels.ops.flops import conv_flops, count_as
 from s2f_kernels.ops.operands import OutputGradient, inner_planes
 from s2f_kernels.ops.srm.bank import FILTERS
+from s2f_kernels.ops.srm.op import srm_flops
 from s2f_kernels.ops.srm_conv import reference, stock
 from s2f_kernels.ops.srm_conv.fold import fold
 from s2f_kernels.ops.steps import step
@@ -119,5 +122,13 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return or_none(grad_x), or_none(grad_weight), grad_bias, None
 
 
+def stem_flops(x: Tensor, weight: Tensor, needs: Sequence[bool] = (True, False)) -> int:
+    """The reference's, for the gradients of x and of the weight. Forward takes as many as x's."""
+    conv = conv_flops(x, weight)
+    return needs[0] * (srm_flops(x.shape[0] * math.prod(x.shape[-3:])) + conv) + needs[1] * conv
+
+
+count_as(_srm_conv, lambda x, weight, *_: stem_flops(x, weight))
+count_as(_srm_conv_backward, lambda x, weight, needs, _: stem_flops(x, weight, needs))
 differentiate(_srm_conv, _backward, _save)
 refuse_derivative(_srm_conv_backward)
