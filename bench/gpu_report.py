@@ -60,6 +60,9 @@ def stages(rehearsal):
         command = tests("gpu", "tests/operators", "-k", SMALL_CASES)
         return Step(tool, [*prefix, *command], environment)
 
+    def choosing(name, *options):
+        return Step(name, [*PYTHON, "bench.choices", *options])
+
     def bench(name, part, seconds):
         return Step(name, [*PYTHON, "bench", "--only", part, "--seconds", str(seconds), *chosen])
 
@@ -73,12 +76,16 @@ def stages(rehearsal):
                 Step("tests", tests("gpu and not huge", *workers), {"OMP_NUM_THREADS": "1"}),
                 Step("check", [*PYTHON, "s2fnet", "check", "--device", device]),
                 Step("compiling the baselines", baselines),
+                *(
+                    choosing(f"compiling for {name}", "--only", name)
+                    for name in ("tf32", "float32")
+                ),
             ],
         ),
         (30, [Step("huge cases", tests("gpu and huge", "tests/operators"))]),
         (50, [sanitized("memcheck", PYTORCH_NO_CUDA_MEMORY_CACHING="1"), sanitized("racecheck")]),
         # What was timed so far shared the card, so this starts afresh.
-        (70, [Step("every candidate", [*PYTHON, "bench.choices"])]),
+        (70, [choosing("every candidate")]),
         (25, [Step("profile", [*PYTHON, "bench.profile_step", *["--batch=1"] * rehearsal])]),
         (100, [bench("the paper's shapes", "headline", 80)]),
         (40, [bench("other shapes", "others", 20)]),

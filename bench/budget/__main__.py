@@ -14,7 +14,7 @@ os.environ.pop("TRITON_INTERPRET", None)
 import torch
 import triton
 
-from bench.budget import instructions, traffic
+from bench.budget import instructions, optimiser, stalls, traffic
 from bench.measure import step
 from s2f_kernels.precision import exact_kernels
 from s2fnet import S2FNet
@@ -23,6 +23,7 @@ from tests.emulation.dry_card import CARDS, dry_card
 
 PRECISIONS = ("bfloat16", "float32 with TF32", "float32")
 BUDGETED = [90, 89]
+_BUILT_IN_PAIRS = 2048
 _TIMED_SHAPE = 2, 64  # so small that what torch's own operators compute here hardly counts
 
 
@@ -65,11 +66,12 @@ def python_seconds(precision, training):
     return statistics.median(samples)
 
 
-def count(card, precision, batch, size, with_instructions=True):
+def count(card, precision, batch, size):
     """The figures that do not depend on this machine."""
-    figures = {}
+    figures, everything = {}, []
     for work, training in (("inference", False), ("training step", True)):
         entries = traffic.record(card, call(precision, training, batch, size))
+        everything += [entry.ours for entry in entries if entry.ours]
         launches, moved = Counter(), Counter()
         for entry in entries:
             launches[entry.name] += entry.launches
@@ -77,10 +79,17 @@ def count(card, precision, batch, size, with_instructions=True):
         figures[work] = {"launches": launches, "bytes": moved}
     ours = [entry.ours for entry in entries if entry.ours]
     ffts = {launch.name: launch for launch in ours if launch.name.startswith("fft")}
-    if with_instructions:
-        figures["instructions"] = instructions.per_pixel(ours, batch * size * size)
+    figures["instructions"] = instructions.per_pixel(ours, batch * size * size)
+    if precision == "bfloat16" and card.architecture == 90:
+        figures["stalls"] = stalls.of_hopper(everything)
     figures["fft traffic"] = {name: instructions.fft_traffic(fft) for name, fft in ffts.items()}
     return figures
+
+
+def lanes(card, precision="float32"):
+    """For what the built-in detector does with 32 images. `predict` runs it in float32."""
+    entries = traffic.record(card, call(precision, False, _BUILT_IN_PAIRS, 32, grid=1))
+    return stalls.lanes_in_use([entry.ours for entry in entries if entry.ours])
 
 
 def table(title, headers, rows):
@@ -137,6 +146,19 @@ def show(counts, times, batch, size):
             for name, (shared, cached) in counts[card][PRECISIONS[0]]["fft traffic"].items()
         ],
     )
+    if 90 in counts:
+        found = counts[90][PRECISIONS[0]]["stalls"]
+        rows = ([name, f"{value:g}"] for name, value in found.items())
+        table("Stalls in bfloat16 on sm_90: counted, and bytes calculated.", ["", "found"], rows)
+    table(
+        f"Lanes in use on the built-in detector's 32² views in float32, for {cards}: calculated.",
+        ["kernel", "share"],
+        [
+            [name, " / ".join(f"{c['lanes'][name]:.0%}" for c in counts.values())]
+            for name in ("stem", "convs")
+        ],
+    )
+    print(f"\nA step of the SOAP optimiser takes {optimiser.soap_launches()} launches: counted.")
     for work in ("inference", "training step"):
         launches, moved = first[work]["launches"], first[work]["bytes"]
         table(
@@ -158,6 +180,7 @@ def main():
     for architecture in arguments.cards:
         with dry_card(architecture) as card:
             counts[architecture] = {p: count(card, p, batch, size) for p in PRECISIONS}
+            counts[architecture]["lanes"] = lanes(card)
     if arguments.json:
         return print(json.dumps(counts))
     keep_freed_memory()  # as the allocator of a GPU does

@@ -13,27 +13,39 @@ def _one_loop(launch, trips):
     return code.executed({loop: trips}) * _warps(launch)
 
 
-def _conv(launch):
+def conv_steps(launch):
+    """Of a program's walk down its band, on average. Forward, it skips the row above the image."""
     height, rows = launch.arguments["height"], launch.arguments["band_rows"]
-    extra = 3 if launch.arguments.get("after") else 2
-    return _one_loop(launch, height / math.ceil(height / rows) + extra)
+    bands, pools = math.ceil(height / rows), bool(launch.arguments.get("after"))
+    return (height + bands * (2 + pools) - (launch.name == "conv") * (1 + pools)) / bands
 
 
-def _stem_tiles(launch):
-    """A program's, on average. Inner columns are tiled along rows, and the two sides downwards."""
-    batch, height, width, run = (launch.arguments[n] for n in ("batch", "height", "width", "RUN"))
-    windows = math.ceil(width / launch.arguments["FORM"][2])
-    tiles = height * math.ceil((windows - 2) / run) + 2 * (math.ceil((height - 2) / run) + 2)
-    return batch * tiles / (launch.arguments["SLOTS"] * launch.arguments["shares"])
+def _conv(launch):
+    return _one_loop(launch, conv_steps(launch))
 
 
-def _stem_forward(launch):
-    code, arguments = launch.code, launch.arguments
-    tiles, *steps = code.main_loops()
-    products = arguments["RUN"] * 256 * 32 * arguments["FORM"][2] * arguments["PARTS"]
-    # The compiler may have unrolled the loop over a window, wholly or in part.
-    trips = {loop: products / (launch.threads // 32) / code.products_in(loop) for loop in steps}
-    return code.executed({tiles: _stem_tiles(launch), **trips}) * _warps(launch)
+def stem_tiles(launch):
+    """Those of all nine classes."""
+    batch, run, span = (launch.arguments[name] for name in ("batch", "RUN", "FORM"))
+    sides = (math.ceil(launch.arguments[name] / span[2]) for name in ("height", "width"))
+    rows, columns = ((1, side - 2, 1) for side in sides)
+    return sum(math.ceil(batch * down * across / run) for down in rows for across in columns)
+
+
+def stem_teams(launch):
+    """The programs that take the same tiles, each for a block of outputs."""
+    return math.ceil(launch.arguments["FORM"][1] / launch.arguments["BLOCK"])
+
+
+def _stem(launch):
+    return _one_loop(launch, stem_tiles(launch) * stem_teams(launch) / launch.programs)
+
+
+def _add_shares(launch):
+    """A class's programs take its shares sixteen at a time."""
+    shares, entries = launch.arguments["by_share"]
+    steps = entries // launch.arguments["OWN"] * (shares / 16 + 9)
+    return _one_loop(launch, steps / launch.programs)
 
 
 def _prepare(launch, packing):
@@ -44,10 +56,7 @@ def _prepare(launch, packing):
 
 
 def _unfold(launch):
-    """An upper bound: as if the compiler had not unrolled the loop over the slots."""
-    pixels, slots = launch.code.main_loops()
-    trips = {pixels: launch.arguments["FORM"][2], slots: launch.arguments["SLOTS"]}
-    return launch.code.executed(trips) * _warps(launch)
+    return _one_loop(launch, launch.arguments["FORM"][2] ** 2)
 
 
 def _pool(launch):
@@ -90,11 +99,11 @@ def per_pixel(launches, pixels):
         return sum(map(_conv, full)) / (1 if planar else 3)
 
     prepare, packing = named("stem_prepare")[0], named("stem_prepare")[-1]
-    taps = named("stem_grad_taps")[0]
     totals = {
-        "stem, forward": _prepare(prepare, packing) + _stem_forward(named("stem")[0]),
+        "stem, forward": _prepare(prepare, packing) + _stem(named("stem")[0]),
         "stem, weight gradient": _prepare(packing, packing)
-        + _one_loop(taps, _stem_tiles(taps))
+        + _stem(named("stem_grad_taps")[0])
+        + _add_shares(named("stem_add_shares")[0])
         + _unfold(named("stem_unfold")[0]),
         "FFT, forward": _fft(named("fft.forward")[0]),
         "FFT, backward": _fft(named("fft.backward")[0]),

@@ -190,11 +190,8 @@ def factor(value, dtype: tl.constexpr, PRECISION: tl.constexpr):
 
 @triton.jit
 def product(a, b, total, PRECISION: tl.constexpr):
-    """The precision "split" is as exact as "exact", from three bfloat16 parts of each factor."""
-    if PRECISION == "split":
-        return tl.dot(a, b, total, input_precision="bf16x6")
-    else:
-        return tl.dot(a, b, total, input_precision="tf32x3" if PRECISION == "exact" else "tf32")
+    ROUNDS: tl.constexpr = PRECISION == "half" or PRECISION == "tf32"
+    return tl.dot(a, b, total, input_precision="tf32" if ROUNDS else "tf32x3")
 
 
 @triton.jit

@@ -46,7 +46,7 @@ class Tuning(NamedTuple):
     stages: int  # steps whose loads are in flight
     apart: bool = False  # a launch for each source, or for each gradient
     wide: bool = False  # a conv makes three rows in one product
-    split: bool = False  # exact products take three bfloat16 parts, and not two of TF32
+    split: bool = False  # a wide conv's exact products take three bfloat16 parts, not two of TF32
     registers: int = 255  # fewer leave room for more programs on a processor
 
     def __str__(self) -> str:
@@ -126,7 +126,7 @@ def _choose[Candidate](work: str, on: Tensor, trial: Trial[Candidate]) -> Candid
         return choice if choice and choice.winner in by_name else None
 
     choice = usable(choices.of_job(device, work)) or usable(choices.stored(device).get(work))
-    if choice is None and may_time(on):
+    if choice is None and _may_time(on):
         _announce()
         _compile_all(trial)
         with choices.locked(device), suppress(torch.OutOfMemoryError):
@@ -142,13 +142,15 @@ def _choose[Candidate](work: str, on: Tensor, trial: Trial[Candidate]) -> Candid
     return by_name[choice.winner]
 
 
-def may_time(on: Tensor) -> bool:
-    return not (
-        not on.is_cuda  # an emulated card's tensors
-        or pixels_of(on) > _TIMED_PIXELS  # its reference could fill the card
-        or on.numel() == 0
-        or is_forbidden_to_time()
-    )
+def has_clock(on: Tensor) -> bool:
+    """An emulated card has none."""
+    return on.is_cuda
+
+
+def _may_time(on: Tensor) -> bool:
+    """The reference for a giant image could fill the card."""
+    is_usual = on.numel() > 0 and pixels_of(on) <= _TIMED_PIXELS
+    return has_clock(on) and is_usual and not is_forbidden_to_time()
 
 
 def is_forbidden_to_time() -> bool:

@@ -65,8 +65,8 @@ class Launch(NamedTuple):
 
     @property
     def uses_tensor_cores(self):
-        """Nothing else can run these two instructions."""
-        return "mma.sync" in self.ptx or "wgmma.mma_async" in self.ptx
+        """Nothing else can run these instructions."""
+        return any(name in self.ptx for name in ("mma.sync", "wgmma.mma_async", "tcgen05.mma"))
 
     @property
     def code(self):

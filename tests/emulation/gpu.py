@@ -58,13 +58,6 @@ def _mend_products(patch):
     patch.setattr(builder, "cast_impl", rounding_cast)
     patch.setattr(builder, "binary_op", rounding_arithmetic)
     patch.setattr(builder, "create_dot", product)
-    options = interpreter.interpreter_builder.options
-    allowed = (*options.allowed_dot_input_precisions, "bf16x6")
-    patch.setattr(
-        interpreter.interpreter_builder,
-        "options",
-        dataclasses.replace(options, allowed_dot_input_precisions=allowed),
-    )
 
 
 def _mend_masks(patch):

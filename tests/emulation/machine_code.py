@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import triton
+from triton.backends.nvidia.compiler import get_ptxas
 
 
 class Loop(NamedTuple):
@@ -35,6 +36,33 @@ class Needs(NamedTuple):
 class MachineCode(NamedTuple):
     instructions: list[str]  # each one's name, with its modifiers
     loops: list[Loop]  # in the order of their starts
+    operands: list[str]
+
+    def in_longest_loop(self, name):
+        loop = max(self.loops, key=lambda loop: loop.length)
+        return [i for i in self.instructions[loop.span] if i.startswith(name)]
+
+    def overwritten_factors(self):
+        """Writes to the registers of a product that is still running, which ptxas 12 can emit.
+
+        Loops are followed once more, for the products that cross their end.
+        """
+        ends, order = {loop.last: loop for loop in self.loops}, []
+        for index in range(len(self.instructions)):
+            order += [index, *(range(ends[index].first, index) if index in ends else ())]
+        found, groups = [], [set()]
+        for index in order:
+            name, operands = self.instructions[index], self.operands[index]
+            if name.startswith("HGMMA"):
+                if factor := re.match(r"\s*R\d+, R(\d+)", operands):
+                    groups[-1].update(range(int(factor[1]), int(factor[1]) + 4))
+                if "gsb0" in operands:  # it closes a group
+                    groups.append(set())
+            elif name.startswith("WARPGROUP.DEPBAR"):
+                groups = groups[-1 - int(re.search(r"0x\w+", operands)[0], 16) :]
+            elif any(group & _written(name, operands) for group in groups):
+                found.append(name + operands)
+        return found
 
     def widest(self, name):
         """The bytes that a thread moves at most in one LDG or STG."""
@@ -68,6 +96,27 @@ class MachineCode(NamedTuple):
         return total
 
 
+def _written(name, operands):
+    first = re.match(r"\s*(?:P\w+, )?R(\d+)\b", operands)
+    if first is None or name.startswith(("ST", "ISETP", "FSETP", "R2P", "BAR", "WARPSYNC")):
+        return set()
+    wide = re.search(r"\.(128|64|WIDE)\b|M88\.(2|4)|MT88\.(2|4)|^CS2R$", name)
+    count = 1 if wide is None else 4 if wide[0].endswith(("128", "88.4")) else 2
+    return set(range(int(first[1]), int(first[1]) + count))
+
+
+@functools.cache
+def warnings_of_ptxas(ptx):
+    """Triton hides them, so this assembles the kernel again."""
+    target = re.search(r"\.target (sm_(\d+)\w*)", ptx)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [get_ptxas(int(target[2])).path, "-v", f"--gpu-name={target[1]}", "kernel.ptx"]
+        return subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, check=True
+        ).stderr
+
+
 def _output_of(command, cubin):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
@@ -86,7 +135,7 @@ def needs(cubin):
 def read(cubin):
     """This disassembles, which takes a hundred times as long as `needs`."""
     text = _output_of([triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf"], cubin)
-    instructions, labels, branches = [], {}, []
+    instructions, operands, labels, branches = [], [], {}, []
     for line in text.splitlines():
         if label := re.match(r"(\.L_\w+):", line):
             labels[label[1]] = len(instructions)
@@ -95,9 +144,10 @@ def read(cubin):
             if target and target[0] in labels:
                 branches.append((labels[target[0]], len(instructions)))
             instructions.append(found[1])
+            operands.append(found[2])
     # After the last exit come padding and rare paths, such as a diverged warp's, which jump back.
     while instructions[-1] != "EXIT":
         instructions.pop()
     ends = {first: last for first, last in branches if last < len(instructions)}
     loops = sorted(Loop(*span) for span in ends.items())
-    return MachineCode(instructions, loops)
+    return MachineCode(instructions, loops, operands)

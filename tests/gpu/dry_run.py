@@ -1,18 +1,20 @@
 """Compiles and launches every kernel for one architecture, and prints what it found as JSON.
 
-    python -m tests.gpu.dry_run 90
+    python -m tests.gpu.dry_run 90 [--model]
 
-The model runs as `make gpu-budget` runs it, and the other operators at usual and awkward shapes.
+With --model, that runs as `make gpu-budget` runs it. Else operators do, at usual and odd shapes.
+Compiling takes long, so the cases are shared out among the cards.
 """
 
 import json
 import sys
+from contextlib import nullcontext
 
 from bench.budget.__main__ import (
-    BUDGETED,
     PRECISIONS,
     call,
     count,
+    lanes,
 )  # first: it turns the interpreter off
 
 # isort: split
@@ -22,9 +24,16 @@ import s2f_kernels
 from bench.budget import traffic
 from s2f_kernels.cases import Network, Size
 from s2f_kernels.fused import fused_features
+from s2f_kernels.ops import tiles
+from s2f_kernels.ops.norm_conv import tunings as conv_tunings
+from s2f_kernels.ops.norm_conv.op import norm_conv, norm_conv_backward
 from s2f_kernels.ops.spectral_energy.op import activated_energy, activated_energy_backward
+from s2f_kernels.ops.srm_conv import tunings as stem_tunings
+from s2f_kernels.ops.srm_conv.op import stem, stem_backward
+from s2f_kernels.ops.tuning import forced
+from s2f_kernels.precision import exact_kernels
 from tests.emulation.dry_card import dry_card
-from tests.operators.operands import FUSED_SIZES, activated
+from tests.operators.operands import FUSED_SIZES, activated, output_gradient
 
 
 def backward(output):
@@ -58,84 +67,119 @@ def spectra(dtype, sizes):
 def network(dtype, size):
     model = Network(size, depths=(2,)).to(dtype)
     backward(fused_features(model.wiring(), model.views()))
+    if (
+        size.channels > 64
+    ):  # then no conv of ours compiles, and the frozen BatchNorm's kernel is cheap
+        fused_features(model.eval().wiring(), model.views())
 
 
-EVERY_CARD = {
-    "uint8": lambda: patches(torch.uint8, 32),
-    "float32": lambda: (operators(torch.float32, 2, 32, 256), patches(torch.float32, 32)),
-    "bfloat16": lambda: (
-        operators(torch.bfloat16, 2, 32, 256),
-        spectra(torch.bfloat16, FUSED_SIZES),
-    ),
-    "around cuFFT": lambda: spectra(torch.bfloat16, [(13, 16)]),
-    "wide": lambda: network(torch.bfloat16, Size(2, 80, 16, 16)),
-}
-# To save time, the awkward cases are shared out.
-ONE_CARD = {
+def candidates(precision):
+    """Each of this card's, on one of the paper's layers."""
+    dtype = torch.bfloat16 if precision == "half" else torch.float32
+    size, card = Size(2, 32, 8, 256), tiles.card(torch.empty(0))
+    conv = [activated(size, dtype, planar=False)], torch.zeros(32, 32, 3, 3)
+    gradient = output_gradient(size, dtype, planar=False)
+    pixels = torch.zeros(2, 3, 8, 256, dtype=torch.uint8), (9.0,) * 3, (9.0,) * 3
+    taps, planes = torch.zeros(32, 90, 3, 3), output_gradient(size, dtype)
+    calls = [
+        (conv_tunings.FORWARD[card.generation][precision], norm_conv, *conv, dtype, True),
+        (conv_tunings.BACKWARD[card.generation][precision], norm_conv_backward, *conv, gradient, True, True),
+        (stem_tunings.forward(card, 2, 2, 32), stem, *pixels, taps, None, dtype, True),
+        (stem_tunings.gradient(card, 2, 32), stem_backward, *pixels, taps, planes, False, True),
+    ]  # fmt: skip
+    for tunings, step, *operands in calls if precision == "half" else calls[:2]:
+        for tuning in tunings:
+            with forced(tuning), exact_kernels() if precision == "exact" else nullcontext():
+                step(*operands)
+
+
+def every_candidate():
+    for precision in ("half", "tf32", "exact"):
+        candidates(precision)
+
+
+def sample():
+    network(torch.bfloat16, Size(2, 32, 64, 64))
+
+
+def every_kernel():
+    patches(torch.uint8, 32)
+    operators(torch.bfloat16, 2, 32, 256)
+    spectra(torch.bfloat16, [(13, 16)])  # around cuFFT
+    network(torch.bfloat16, Size(2, 80, 16, 16))  # around cuDNN
+
+
+CASES = {
     80: {
+        "sample": sample,
         "1×1": lambda: operators(torch.bfloat16, 1, 1, 1),
-        "spectra": lambda: spectra(torch.float32, [(64, 64), (512, 512), (441, 441)]),
+        "spectra": lambda: spectra(torch.float32, [(512, 512), (441, 441)]),
     },
     86: {"64 channels": lambda: network(torch.bfloat16, Size(2, 64, 32, 32))},
     89: {
-        "odd": lambda: (
-            operators(torch.float32, 1, 5, 37),
-            spectra(torch.float32, [(128, 128), (343, 343)]),
-        )
+        "candidates": every_candidate,
+        "odd": lambda: (operators(torch.float32, 1, 5, 37), patches(torch.float32, 32)),
+        "spectra": lambda: spectra(torch.bfloat16, FUSED_SIZES),
     },
     90: {
+        "candidates": every_candidate,
+        "sample": sample,
+        "every kernel": every_kernel,
         "float16 odd": lambda: (
             network(torch.float16, Size(2, 5, 37, 37)),
             patches(torch.float16, 7),
         ),
-        "float16": lambda: spectra(torch.float16, [(256, 256), (96, 96), (225, 225)]),
+        "float16": lambda: spectra(torch.float16, [(96, 96), (225, 225)]),
     },
+    100: {"candidates": every_candidate, "sample": sample, "every kernel": every_kernel},
+    120: {"candidates": every_candidate, "sample": sample, "every kernel": every_kernel},
 }
 
 
-def main(architecture):
+def main(architecture, model):
     torch.set_num_threads(1)
-    kernels, elsewhere = {}, {}
+    kernels, counts, elsewhere = {}, {}, {}
 
     def note(case):
         def listener(launch):
-            needs = launch.needs
-            pools = case.startswith("model") and launch.name.startswith("norm_relu")
-            kernels.setdefault(
-                launch.cubin,
-                {
-                    "kernel": launch.name,
-                    "case": case,
-                    "local bytes": needs.local_bytes,
-                    "shared bytes": needs.static_shared + launch.dynamic_shared,
-                    "registers": needs.registers * launch.threads,
-                    "tensor cores": launch.uses_tensor_cores,
-                    "widest load": launch.code.widest("LDG") if pools else None,
-                },
-            )
+            if launch.cubin in kernels:
+                return
+            needs, in_model = launch.needs, case.startswith("model")
+            kernels[launch.cubin] = {
+                "kernel": launch.name,
+                "case": case,
+                "local bytes": needs.local_bytes,
+                "shared bytes": needs.static_shared + launch.dynamic_shared,
+                "registers": needs.registers * launch.threads,
+                "tensor cores": launch.uses_tensor_cores,
+                "overwritten": launch.code.overwritten_factors() if "wgmma" in launch.ptx else [],
+                "widest load": launch.code.widest("LDG")
+                if in_model and "relu" in launch.name
+                else 0,
+            }
 
         return listener
 
     with dry_card(architecture) as card:
-        # To save time, the other two cards run the model in bfloat16 alone.
-        budgeted = PRECISIONS if architecture in BUDGETED else PRECISIONS[:1]
-        counts = {p: count(card, p, 32, 256, architecture in BUDGETED) for p in budgeted}
-        for precision, training in [(p, False) for p in budgeted] + [(p, True) for p in budgeted]:
-            with card.listening(note(f"model in {precision}")):
-                call(precision, training, 2, 256)()
-        for case, run in (EVERY_CARD | ONE_CARD[architecture]).items():
+        for precision in PRECISIONS if model else ():
+            counts[precision] = count(card, precision, 32, 256)
+            for training in (False, True):
+                with card.listening(note(f"model in {precision}")):
+                    call(precision, training, 2, 256)()
+        in_use = lanes(card) if model else {}
+        for case, run in () if model else CASES[architecture].items():
             with card.listening(note(case)):
                 run()
-        others = [(1, 256, {}), (67, 256, {"variant": "release"}), (3, 384, {}), (3, 208, {})]
-        for batch, size, options in others if architecture == 90 else []:
+        others = [(1, 256, {}), (67, 256, {"variant": "release"}), (3, 208, {})]
+        for batch, size, options in others if architecture == 90 and not model else []:
             works = (
                 call("bfloat16", training, batch, size, **options) for training in (False, True)
             )
             totals = [sum(entry.launches for entry in traffic.record(card, w)) for w in works]
             elsewhere[f"{batch} at {size}²"] = totals
     found = {"kernels": list(kernels.values()), "counts": counts, "launches elsewhere": elsewhere}
-    print(json.dumps(found | {"shared limit": card.card.shared_limit}))
+    print(json.dumps(found | {"shared limit": card.card.shared_limit, "lanes": in_use}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), model="--model" in sys.argv)

@@ -92,6 +92,17 @@ def at_three_offsets(members):
 
 
 @triton.jit
+def _parts(value):
+    """Three bfloat16 tiles, the largest first, that add up to a float32 tile exactly."""
+    parts = ()
+    for _ in tl.static_range(3):
+        bits = value.to(tl.int32, bitcast=True)
+        parts += ((bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True),)
+        value -= (bits & -(1 << 16)).to(tl.float32, bitcast=True)
+    return parts
+
+
+@triton.jit
 def load_taps(
     weight, k, present, first, dtype, LAYER: tl.constexpr, SHAPE: tl.constexpr, BACK: tl.constexpr
 ):
@@ -114,8 +125,22 @@ def load_taps(
         own = (
             offsets + (row if BACK else 2 - row) * STRIDES[2] + (t if WIDE else t // 3) * STRIDES[3]
         )
-        taps += (factor(tl.load(weight + own, present, other=0).to(tl.float32), dtype, PRECISION),)
+        tap = tl.load(weight + own, present, other=0).to(tl.float32)
+        taps += _parts(tap) if PRECISION == "split" else (factor(tap, dtype, PRECISION),)
     return taps
+
+
+@triton.jit
+def _split_products(shifted, taps, total):
+    """Of three parts by three, the six that float32 can hold, and the smallest first."""
+    parts = _parts(shifted[0]) + _parts(shifted[1]) + _parts(shifted[2])
+    for order in tl.static_range(2, -1, -1):
+        if order == 0:  # an infinity leaves NaN in the smaller parts. A NaN is in the largest too
+            total = tl.where(total == total, total, 0)
+        for dx in tl.static_range(3):
+            for i in tl.static_range(order + 1):
+                total = product(parts[3 * dx + i], taps[3 * dx + order - i], total, "half")
+    return total
 
 
 @triton.jit
@@ -129,8 +154,11 @@ def add_row(shifted, taps, above, level, PRECISION: tl.constexpr, SHAPE: tl.cons
     BLOCK: tl.constexpr = SHAPE[1]
     if SHAPE[4]:
         total = tl.zeros((RUN, 4 * BLOCK), tl.float32)
-        for dx in tl.static_range(3):
-            total = product(shifted[dx], taps[dx], total, PRECISION)
+        if PRECISION == "split":
+            total = _split_products(shifted, taps, total)
+        else:
+            for dx in tl.static_range(3):
+                total = product(shifted[dx], taps[dx], total, PRECISION)
         first, second = tl.split(tl.permute(tl.reshape(total, (RUN, 2, 2, BLOCK)), 0, 3, 2, 1))
         to_above, to_level = tl.split(first)
         return above + to_above, level + to_level, tl.split(second)[0]

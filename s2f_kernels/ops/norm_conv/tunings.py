@@ -7,59 +7,68 @@ are held at once. `wide` suits tensor cores that work in the background, and was
 products of the others.
 """
 
+from functools import partial
+
 from s2f_kernels.ops.tiles import Card
 from s2f_kernels.ops.tuning import Tuning, narrowed
 
 CUDNN = "cuDNN"
 
 _WEIGHT_BYTES = {"half": 2, "tf32": 4, "exact": 8}  # in shared memory
+_ROOM_FOR_WEIGHTS = 0.75  # of shared memory
 _ACCUMULATED_TAPS = 32 * 32  # inputs × outputs whose nine gradients fit a processor's registers
 
+_wide = partial(Tuning, wide=True)
+_split = partial(Tuning, apart=True, wide=True, split=True)
+
 # By the card's generation, and the precision.
-_FORWARD = {
+FORWARD = {
     "ampere": {
         "half": [Tuning(64, 32, 4, 2), Tuning(64, 32, 4, 3), Tuning(64, 16, 4, 2)],
-        "tf32": [Tuning(64, 32, 4, 1), Tuning(64, 32, 4, 2, apart=True), Tuning(64, 16, 4, 1)],
-        "exact": [
-            Tuning(64, 16, 4, 1, apart=True),
-            Tuning(64, 16, 4, 1, apart=True, split=True),
-        ],
+        "tf32": [Tuning(64, 32, 4, 1), Tuning(64, 32, 4, 2, apart=True)],
+        "exact": [_split(64, 16, 4, 1), Tuning(64, 16, 4, 1, apart=True)],
     },
     "hopper": {
-        "half": [
-            Tuning(64, 32, 4, 3, wide=True),
-            Tuning(64, 32, 4, 2, wide=True),
-            Tuning(128, 32, 8, 3, wide=True),
-        ],
-        "tf32": [
-            Tuning(64, 32, 4, 2, wide=True),
-            Tuning(128, 32, 8, 2, wide=True),
-            Tuning(64, 32, 4, 2, wide=True, apart=True),
-        ],
-        "exact": [
-            Tuning(128, 32, 8, 2, apart=True, wide=True, split=True),
-            Tuning(64, 16, 4, 2, apart=True, wide=True, split=True),
-            Tuning(64, 16, 4, 2, apart=True, wide=True),
-        ],
+        "half": [_wide(64, 32, 4, 3), _wide(64, 32, 4, 2), _wide(128, 32, 8, 3)],
+        "tf32": [_wide(64, 32, 4, 2), _wide(128, 32, 8, 2, apart=True)],
+        "exact": [_split(128, 32, 8, 2), _split(64, 16, 4, 2)],
+    },
+    # Its tensor cores are at full speed from 128 rows on.
+    "blackwell": {
+        "half": [Tuning(128, 32, 4, 3), _wide(128, 32, 8, 3), _wide(128, 32, 4, 3)],
+        "tf32": [_wide(128, 32, 8, 2, apart=True), Tuning(128, 32, 4, 2, apart=True)],
+        "exact": [_split(128, 32, 8, 2), _split(128, 16, 4, 2)],
+    },
+    # Its memory is faster than Ampere's and its multipliers are not, so it loads further ahead.
+    "desktop": {
+        "half": [Tuning(64, 32, 4, 3), Tuning(64, 32, 4, 2), Tuning(128, 32, 8, 2)],
+        "tf32": [Tuning(64, 32, 4, 2, apart=True), Tuning(64, 32, 4, 1)],
+        "exact": [_split(64, 16, 4, 2), Tuning(64, 16, 4, 1, apart=True)],
     },
 }
-_BACKWARD = {
+BACKWARD = {
     "ampere": {
-        "half": [Tuning(128, 16, 8, 1), Tuning(32, 16, 4, 2), Tuning(64, 32, 4, 2, apart=True)],
+        "half": [Tuning(128, 16, 8, 1), Tuning(64, 32, 8, 2), Tuning(32, 16, 4, 2)],
         "tf32": [Tuning(32, 16, 4, 1), Tuning(64, 16, 4, 1, apart=True)],
-        "exact": [],
+        "exact": [Tuning(32, 16, 4, 1, apart=True)],
     },
     "hopper": {
-        "half": [
-            Tuning(128, 32, 8, 2, wide=True),
-            Tuning(64, 32, 8, 3, wide=True),
-            Tuning(64, 32, 4, 3, wide=True, apart=True),
-        ],
-        "tf32": [Tuning(64, 32, 8, 2, wide=True), Tuning(64, 32, 4, 2, wide=True, apart=True)],
-        "exact": [Tuning(64, 16, 4, 1, wide=True, apart=True, split=True)],
+        "half": [_wide(128, 32, 8, 2), _wide(64, 32, 8, 3), _wide(64, 32, 4, 3, apart=True)],
+        "tf32": [_wide(64, 32, 8, 2), _wide(64, 32, 4, 2, apart=True)],
+        "exact": [_split(64, 32, 8, 1)],
+    },
+    "blackwell": {
+        "half": [_wide(128, 32, 8, 2), Tuning(128, 32, 8, 3), Tuning(128, 32, 4, 3, apart=True)],
+        "tf32": [_wide(64, 32, 8, 2), _wide(128, 32, 8, 1, apart=True)],
+        "exact": [_split(64, 32, 8, 1)],
+    },
+    "desktop": {
+        "half": [Tuning(64, 32, 8, 2), Tuning(128, 16, 8, 1), Tuning(64, 32, 4, 2, apart=True)],
+        "tf32": [Tuning(32, 16, 4, 1), Tuning(64, 16, 4, 1, apart=True)],
+        "exact": [Tuning(32, 16, 4, 1, apart=True)],
     },
 }
-_MODEST = Tuning(32, 16, 4, 1, apart=True)  # for the widest layers, on the smallest cards
+MODEST = Tuning(32, 16, 4, 1, apart=True)  # for layers wider than the lists were made for
 
 
 def forward(
@@ -69,16 +78,15 @@ def forward(
 
     def has_room(t: Tuning) -> bool:
         weights = (12 if t.wide else 9) * (1 if t.apart else sources) * depth * t.block
-        return weights * (6 if t.split else _WEIGHT_BYTES[precision]) <= 0.75 * card.shared_bytes
+        size = weights * (6 if t.split else _WEIGHT_BYTES[precision])
+        return size <= _ROOM_FOR_WEIGHTS * card.shared_bytes
 
-    table = [
-        t._replace(apart=t.apart and sources > 1) for t in _FORWARD[card.generation][precision]
-    ]
-    found = [*filter(has_room, narrowed(table, outputs))] or filter(has_room, [_MODEST])
-    return [*found, CUDNN]
+    table = [*FORWARD[card.generation][precision], *[MODEST] * (depth > 32)]
+    table = [t._replace(apart=t.apart and sources > 1) for t in table]
+    return [*filter(has_room, narrowed(table, outputs)), CUDNN]
 
 
 def backward(card: Card, precision: str, depth: int, inputs: int) -> list[Tuning | str]:
     """`depth` is the outputs. It and `inputs` are padded to a tile's side."""
-    table = narrowed(_BACKWARD[card.generation][precision], min(inputs, _ACCUMULATED_TAPS // depth))
-    return [*(table if depth <= 32 and table else [*table, _MODEST]), CUDNN]
+    table = [*BACKWARD[card.generation][precision], *[MODEST] * (depth > 32)]
+    return [*narrowed(table, min(inputs, _ACCUMULATED_TAPS // depth)), CUDNN]

@@ -8,9 +8,21 @@ from s2f_kernels.ops.tiles import Card
 from s2f_kernels.ops.tuning import Tuning, narrowed
 
 _SMALLEST_TILE = 16  # of tensor cores
+_ROOM_FOR_TAPS = 0.67  # of shared memory
 
-_FORWARD = [Tuning(64, 32, 4, 1), Tuning(128, 32, 8, 1), Tuning(64, 32, 4, 2)]
-_GRADIENT = [Tuning(32, 32, 8, 3), Tuning(64, 32, 8, 2), Tuning(32, 16, 8, 2), Tuning(16, 16, 8, 1)]
+# By the card's generation. The last of each list fits its cards in any precision.
+FORWARD = {
+    "ampere": [Tuning(64, 32, 4, 1), Tuning(128, 32, 8, 1), Tuning(32, 16, 4, 1)],
+    "hopper": [Tuning(64, 32, 4, 1), Tuning(64, 32, 4, 2), Tuning(128, 32, 8, 1)],
+    "blackwell": [Tuning(128, 32, 8, 2), Tuning(128, 32, 8, 1), Tuning(64, 32, 4, 1)],
+    "desktop": [Tuning(64, 32, 4, 1), Tuning(64, 16, 4, 2), Tuning(32, 16, 4, 1)],
+}
+GRADIENT = {
+    "ampere": [Tuning(32, 32, 8, 2), Tuning(32, 16, 8, 2), Tuning(16, 16, 8, 1)],
+    "hopper": [Tuning(32, 32, 8, 3), Tuning(64, 16, 8, 2), Tuning(32, 16, 8, 2)],
+    "blackwell": [Tuning(32, 32, 8, 3), Tuning(64, 32, 8, 2), Tuning(32, 16, 8, 2)],
+    "desktop": [Tuning(32, 32, 8, 3), Tuning(32, 16, 8, 2), Tuning(16, 16, 8, 1)],
+}
 
 
 def _narrowest(span: int) -> int:
@@ -18,12 +30,11 @@ def _narrowest(span: int) -> int:
 
 
 def forward(card: Card, span: int, tap_bytes: int, outputs: int) -> list[Tuning]:
-    """The taps stay in shared memory, and may fill half of it."""
     block = 32
-    while block * span**2 * 256 * tap_bytes > 0.67 * card.shared_bytes:
+    while block * span**2 * 256 * tap_bytes > _ROOM_FOR_TAPS * card.shared_bytes:
         block //= 2
-    return narrowed(_FORWARD, max(min(block, outputs), _narrowest(span)))
+    return narrowed(FORWARD[card.generation], max(min(block, outputs), _narrowest(span)))
 
 
 def gradient(card: Card, span: int, outputs: int) -> list[Tuning]:
-    return narrowed(_GRADIENT, max(outputs, _narrowest(span)))
+    return narrowed(GRADIENT[card.generation], max(outputs, _narrowest(span)))
