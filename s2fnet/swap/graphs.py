@@ -25,8 +25,7 @@ def compiled(model: nn.Module, forward: Callable[[], Any], eager: Callable[[], A
     """`forward` in the graph that Dynamo is capturing, or `eager` if that graph would break."""
     if not torch.compiler.is_dynamo_compiling():  # the pieces of a broken graph are not claimed
         return _uncompiled_call(eager) if _holds_stem(model) else forward()
-    if not torch.compiler.is_exporting():
-        _claim_graph()
+    _claim_graph()
     try:
         return forward()
     finally:
@@ -56,7 +55,8 @@ def _claim_graph() -> None:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     graph: Any = InstructionTranslator.current_tx().output
-    if not isinstance(graph.compiler_fn, _Fusing):
+    # Asked here, since in a traced function torch 2.11 always says that it exports.
+    if not (torch.compiler.is_exporting() or isinstance(graph.compiler_fn, _Fusing)):
         graph.compiler_fn = _Fusing(graph.compiler_fn)
 
 
