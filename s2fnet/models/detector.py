@@ -117,8 +117,10 @@ class Detector(nn.Module):
     @calibration.setter
     def calibration(self, calibration: Calibration | None) -> None:
         config = replace(self.config, draws=1)
-        self._fitted = calibration and _Fitted(
-            calibration, config, _all_weights(self), outline_of(self)
+        self._fitted = (
+            _Fitted(calibration, config, _all_weights(self), outline_of(self))
+            if calibration
+            else None
         )
 
     def judge(self, threshold: float | None = None) -> Judge:
