@@ -81,9 +81,10 @@ def candidates(precision):
     gradient = output_gradient(size, dtype, planar=False)
     pixels = torch.zeros(2, 3, 8, 256, dtype=torch.uint8), (9.0,) * 3, (9.0,) * 3
     taps, planes = torch.zeros(32, 90, 3, 3), output_gradient(size, dtype)
+    forward, back = (t[card.generation] for t in (conv_tunings.FORWARD, conv_tunings.BACKWARD))
     calls = [
-        (conv_tunings.FORWARD[card.generation][precision], norm_conv, *conv, dtype, True),
-        (conv_tunings.BACKWARD[card.generation][precision], norm_conv_backward, *conv, gradient, True, True),
+        (forward[precision], norm_conv, *conv, dtype, True),
+        (back[precision], norm_conv_backward, *conv, gradient, True, True),
         (stem_tunings.forward(card, 2, 2, 32), stem, *pixels, taps, None, dtype, True),
         (stem_tunings.gradient(card, 2, 32), stem_backward, *pixels, taps, planes, False, True),
     ]  # fmt: skip

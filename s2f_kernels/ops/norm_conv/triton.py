@@ -164,8 +164,8 @@ def _convolve(
         return partial(op.norm_conv_pooled, *operands, (like.affine(after.affine), *after[2:]))
 
     def trial() -> Trial[Tuning | str]:
-        sizes = (padded(size, _SMALLEST_TILE) for size in (channels, outputs))
-        return Trial(tunings.forward(card(x), work.precision, *sizes, len(sources)), call, run)
+        sizes = padded(channels, _SMALLEST_TILE), padded(outputs, _SMALLEST_TILE), len(sources)
+        return Trial(tunings.forward(card(x), work.precision, *sizes), call, run)
 
     tuning = chosen(work, x, trial)
     return (True, run(tuning, launch)) if isinstance(tuning, Tuning) else (False, None)
