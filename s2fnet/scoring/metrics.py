@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+import rich.style  # noqa: F401  Or sklearn would import it mid-job, and it draws from `random`
 from scipy.special import expit
 from sklearn.metrics import auc, average_precision_score, roc_curve
 
