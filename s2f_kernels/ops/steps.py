@@ -59,7 +59,7 @@ def step[Function: Callable[..., Any]](
 
 
 @contextmanager
-def observed(observer: Observer | None) -> Iterator[None]:
+def observed(observer: Observer) -> Iterator[None]:
     """Hands this thread's steps to `observer`, those of backward passes too."""
     before, _thread.observer = _thread.observer, observer
     try:

@@ -12,21 +12,20 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.testing
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from s2f_kernels import choices
 from s2f_kernels.choices import Choice
 from s2f_kernels.ops.comparison import compared
 from s2f_kernels.ops.samples import Sampler, pixels_of
-from s2f_kernels.ops.steps import observed
 from s2f_kernels.ops.tiles import Card, compile_only
+from s2f_kernels.precision import allows_tf32, exact_kernels
 
 Launch = Callable[..., None]
 
@@ -200,13 +199,25 @@ def clock(call: Callable[[], Any]) -> float:
 
 
 def _race(work: str, on: Tensor, trial: Trial[Any]) -> Choice:
+    """On a thread of its own, which has none of the caller's modes, hooks or autocast.
+
+    Inside an operator autograd is switched off, too, and the references need it.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        times, failures = thread.submit(_time_all, on, trial, allows_tf32()).result()
+    torch.cuda.empty_cache()
+    causes = "; ".join(f"[{name}] {cause}" for name, cause in failures.items())
+    if not times:
+        raise RuntimeError(f"no kernel works on this card for {work}: {causes}")
+    if failures:
+        warnings.warn(f"s2f_kernels left out kernels for {work}: {causes}", stacklevel=2)
+    fastest = min(times.values())
+    return Choice(next(name for name in times if times[name] * _LEAD <= fastest), times, failures)
+
+
+def _time_all(on: Tensor, trial: Trial[Any], tf32: bool) -> tuple[dict[str, float], dict[str, str]]:
     times, failures = {}, {}
-    with (
-        _disable_current_modes(),
-        observed(None),
-        torch.no_grad(),
-        torch.autocast(on.device.type, enabled=False),
-    ):
+    with torch.cuda.device_of(on), torch.no_grad(), nullcontext() if tf32 else exact_kernels():
         timed = trial.call(Sampler(on, _TIMED_PIXELS))
         for candidate in trial.candidates:
             try:
@@ -219,13 +230,7 @@ def _race(work: str, on: Tensor, trial: Trial[Any]) -> Choice:
                 raise
             except Exception as error:
                 failures[str(candidate)] = f"{error}".strip().rpartition("\n")[2] or repr(error)
-    causes = "; ".join(f"[{name}] {cause}" for name, cause in failures.items())
-    if not times:
-        raise RuntimeError(f"no kernel works on this card for {work}: {causes}")
-    if failures:
-        warnings.warn(f"s2f_kernels left out kernels for {work}: {causes}", stacklevel=2)
-    fastest = min(times.values())
-    return Choice(next(name for name in times if times[name] * _LEAD <= fastest), times, failures)
+    return times, failures
 
 
 def _check(call: Callable[[], Any]) -> None:

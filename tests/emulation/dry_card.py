@@ -113,6 +113,19 @@ class DryCard:
         self._tensors = []
 
     @contextmanager
+    def skipping(self, skips):
+        """Compiles no kernel for whose name and arguments `skips` holds. It is taken to fit."""
+        run = triton.JITFunction.run
+
+        def run_or_skip(kernel, *args, **options):
+            arguments = dict(zip(kernel.arg_names, args, strict=False))
+            return None if skips(kernel.__name__, arguments) else run(kernel, *args, **options)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(triton.JITFunction, "run", run_or_skip)
+            yield
+
+    @contextmanager
     def listening(self, listener):
         """Hands each of our launches to `listener`, which takes time."""
         run = triton.JITFunction.run
@@ -121,8 +134,10 @@ class DryCard:
             compiled = run(kernel, *args, grid=grid, warmup=warmup, **options)
             if not warmup:
                 name = kernel.__name__.removesuffix("_kernel")
-                needs = 32 * compiled.metadata.num_warps, compiled.metadata.shared
                 arguments = dict(zip(kernel.arg_names, args, strict=False)) | options
+                if compiled is None:
+                    return listener(Launch(name, grid[0], 0, 0, b"", arguments))
+                needs = 32 * compiled.metadata.num_warps, compiled.metadata.shared
                 cubin, ptx = compiled.asm["cubin"], compiled.asm["ptx"]
                 listener(Launch(name, grid[0], *needs, cubin, arguments, ptx))
             return compiled

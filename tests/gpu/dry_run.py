@@ -1,9 +1,9 @@
 """Compiles and launches every kernel for one architecture, and prints what it found as JSON.
 
-    python -m tests.gpu.dry_run 90 [--model]
+    python -m tests.gpu.dry_run 90 [precision ...]
 
-With --model, that runs as `make gpu-budget` runs it. Else operators do, at usual and odd shapes.
-Compiling takes long, so the cases are shared out among the cards.
+With precisions, the model runs in them as `make gpu-budget` runs it. Without, the operators run at
+usual and awkward shapes. Compiling takes long, so the cases are shared out among the cards.
 """
 
 import json
@@ -11,7 +11,6 @@ import sys
 from contextlib import nullcontext
 
 from bench.budget.__main__ import (
-    PRECISIONS,
     call,
     count,
     lanes,
@@ -100,50 +99,70 @@ def every_candidate():
 
 
 def sample():
-    network(torch.bfloat16, Size(2, 32, 64, 64))
+    """Planes and pixels, in runs that span images."""
+    network(torch.bfloat16, Size(2, 32, 32, 32))
 
 
-def every_kernel():
+def every_other_kernel():
     patches(torch.uint8, 32)
     operators(torch.bfloat16, 2, 32, 256)
     spectra(torch.bfloat16, [(13, 16)])  # around cuFFT
     network(torch.bfloat16, Size(2, 80, 16, 16))  # around cuDNN
 
 
+def planes():
+    sources = [activated(Size(2, 32, 32, 32), torch.bfloat16, images=2)] * 2
+    norm_conv(sources, torch.zeros(32, 64, 3, 3), torch.bfloat16, True)
+
+
+def later_stages(name, arguments):
+    return name.startswith("conv") and arguments["height"] < 256
+
+
+def all_kernels(name, arguments):
+    return True
+
+
+EVERY_KERNEL = {"candidates": every_candidate, "planes": planes, "others": every_other_kernel}
 CASES = {
-    80: {
-        "sample": sample,
-        "1×1": lambda: operators(torch.bfloat16, 1, 1, 1),
-        "spectra": lambda: spectra(torch.float32, [(512, 512), (441, 441)]),
-    },
+    80: {"sample": sample, "spectra": lambda: spectra(torch.float32, [(512, 512), (441, 441)])},
     86: {"64 channels": lambda: network(torch.bfloat16, Size(2, 64, 32, 32))},
     89: {
-        "candidates": every_candidate,
+        "candidates": lambda: candidates("half"),
+        "1×1": lambda: operators(torch.bfloat16, 1, 1, 1),
         "odd": lambda: (operators(torch.float32, 1, 5, 37), patches(torch.float32, 32)),
         "spectra": lambda: spectra(torch.bfloat16, FUSED_SIZES),
     },
-    90: {
-        "candidates": every_candidate,
-        "sample": sample,
-        "every kernel": every_kernel,
+    90: EVERY_KERNEL
+    | {
         "float16 odd": lambda: (
             network(torch.float16, Size(2, 5, 37, 37)),
             patches(torch.float16, 7),
         ),
         "float16": lambda: spectra(torch.float16, [(96, 96), (225, 225)]),
     },
-    100: {"candidates": every_candidate, "sample": sample, "every kernel": every_kernel},
-    120: {"candidates": every_candidate, "sample": sample, "every kernel": every_kernel},
+    100: EVERY_KERNEL,
+    120: EVERY_KERNEL,
 }
 
 
-def main(architecture, model):
+def launches_elsewhere(card):
+    found = {}
+    for batch, size, options in (1, 256, {}), (67, 256, {"variant": "release"}), (3, 208, {}):
+        works = (call("bfloat16", training, batch, size, **options) for training in (False, True))
+        with card.skipping(all_kernels):
+            totals = [sum(entry.launches for entry in traffic.record(card, w)) for w in works]
+        found[f"{batch} at {size}²"] = totals
+    return found
+
+
+def main(architecture, precisions):
     torch.set_num_threads(1)
-    kernels, counts, elsewhere = {}, {}, {}
+    kernels, found = {}, {"counts": {}}
 
     def note(case):
         def listener(launch):
-            if launch.cubin in kernels:
+            if not launch.cubin or launch.cubin in kernels:
                 return
             needs, in_model = launch.needs, case.startswith("model")
             kernels[launch.cubin] = {
@@ -162,25 +181,23 @@ def main(architecture, model):
         return listener
 
     with dry_card(architecture) as card:
-        for precision in PRECISIONS if model else ():
-            counts[precision] = count(card, precision, 32, 256)
-            for training in (False, True):
-                with card.listening(note(f"model in {precision}")):
-                    call(precision, training, 2, 256)()
-        in_use = lanes(card) if model else {}
-        for case, run in () if model else CASES[architecture].items():
+        for precision in precisions:
+            is_whole = (architecture, precision) == (90, "bfloat16")  # where stalls are counted
+            with nullcontext() if is_whole else card.skipping(later_stages):
+                found["counts"][precision] = count(card, precision, 32, 256)
+                for training in (False, True):
+                    with card.listening(note(f"model in {precision}")):
+                        call(precision, training, 2, 256)()
+        if "bfloat16" in precisions:
+            with nullcontext() if architecture == 90 else card.skipping(all_kernels):
+                found["lanes"] = lanes(card)
+            found["launches elsewhere"] = launches_elsewhere(card)
+        for case, run in () if precisions else CASES[architecture].items():
             with card.listening(note(case)):
                 run()
-        others = [(1, 256, {}), (67, 256, {"variant": "release"}), (3, 208, {})]
-        for batch, size, options in others if architecture == 90 and not model else []:
-            works = (
-                call("bfloat16", training, batch, size, **options) for training in (False, True)
-            )
-            totals = [sum(entry.launches for entry in traffic.record(card, w)) for w in works]
-            elsewhere[f"{batch} at {size}²"] = totals
-    found = {"kernels": list(kernels.values()), "counts": counts, "launches elsewhere": elsewhere}
-    print(json.dumps(found | {"shared limit": card.card.shared_limit, "lanes": in_use}))
+    found |= {"kernels": list(kernels.values()), "shared limit": card.card.shared_limit}
+    print(json.dumps(found))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), model="--model" in sys.argv)
+    main(int(sys.argv[1]), sys.argv[2:])

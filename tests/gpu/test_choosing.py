@@ -14,7 +14,7 @@ import triton
 from hypothesis import given
 from hypothesis import strategies as st
 
-from s2f_kernels import choices
+from s2f_kernels import choices, spectral_energy
 from s2f_kernels.cases import Size
 from s2f_kernels.ops import tuning
 from s2f_kernels.ops.norm_conv import tunings as conv_tunings
@@ -266,6 +266,25 @@ def test_every_step_is_checked_and_timed_with_its_librarys_route(device, cache, 
     assert not any(choice.failures for choice in found.values())
     winners = [choice.winner for choice in found.values()]
     assert (winners[:3], winners[5:]) == ([conv_tunings.CUDNN] * 3, ["cuFFT"] * 2)
+
+
+@on(["emulated", CUDA])
+def test_the_choice_is_made_inside_an_operator_and_unseen(device, cache, monkeypatch):
+    monkeypatch.setattr(tuning, "clock", lambda call: 1.0)
+    monkeypatch.setattr(tuning, "is_forbidden_to_time", lambda: False)
+    x, mask = (torch.randn(shape, device=device) for shape in ((1, 2, 16, 16), (1, 16, 16)))
+
+    def saved():
+        found = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: found.append(t) or t, lambda t: t):
+            spectral_energy(x.requires_grad_(), mask).sum().backward()
+        return len(found)
+
+    assert saved() == saved()
+    assert [len(choice.milliseconds) > 1 for choice in choices.stored(x.device).values()] == [
+        True
+    ] * 2
+    assert not any(choice.failures for choice in choices.stored(x.device).values())
 
 
 @on([CUDA])

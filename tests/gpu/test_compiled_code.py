@@ -53,10 +53,11 @@ def assert_within_budgets(counts):
             assert sum(launches.values()) <= most, launches
             assert launches["conv"] >= 10, launches  # none fell to cuDNN
         assert figures["training step"]["launches"]["conv_backward"] >= 11
-    for work, most in BYTES_IN_BFLOAT16.items():
+    for work, most in BYTES_IN_BFLOAT16.items() if "bfloat16" in counts else ():
         assert most / 2 < sum(counts["bfloat16"][work]["bytes"].values()) <= most
     for (precision, kernel), most in INSTRUCTIONS.items():
-        assert most / 4 < counts[precision]["instructions"][kernel] <= most, (precision, kernel)
+        if precision in counts:
+            assert most / 4 < counts[precision]["instructions"][kernel] <= most, (precision, kernel)
 
 
 def dry_run(root, *arguments):
@@ -67,9 +68,17 @@ def dry_run(root, *arguments):
 
 
 @pytest.mark.parametrize("architecture", [90, 89])
-def test_the_model_keeps_its_budgets(architecture, pytestconfig):
-    found = dry_run(pytestconfig.rootpath, architecture, "--model")
+def test_the_model_keeps_its_budgets_in_float32(architecture, pytestconfig):
+    found = dry_run(pytestconfig.rootpath, architecture, "float32 with TF32", "float32")
     assert_within_budgets(found["counts"])
+
+
+@pytest.mark.parametrize("architecture", [90, 89])
+def test_the_model_keeps_its_budgets(architecture, pytestconfig):
+    found = dry_run(pytestconfig.rootpath, architecture, "bfloat16")
+    assert_within_budgets(found["counts"])
+    for shape, launches in found["launches elsewhere"].items():
+        assert all(n <= most for n, most in zip(launches, LAUNCHES.values(), strict=True)), shape
     assert found["lanes"].keys() == {"stem", "convs"}
     assert all(LEAST_LANES <= share <= 1 for share in found["lanes"].values()), found["lanes"]
     if architecture == 90:
@@ -84,8 +93,6 @@ def test_kernels_fit_the_card(architecture, pytestconfig):
     found = dry_run(pytestconfig.rootpath, architecture)
     names = {record["kernel"] for record in found["kernels"]}
     assert len(names) == KERNELS if architecture >= 90 else names >= set(MAY_SPILL[:2]), names
-    for shape, launches in found["launches elsewhere"].items():
-        assert all(n <= most for n, most in zip(launches, LAUNCHES.values(), strict=True)), shape
 
 
 def test_a_write_to_a_running_products_factor_is_found():
