@@ -48,7 +48,7 @@ def without_arithmetic():
         )
 
     with (
-        warnings.catch_warnings(action="ignore"),
+        warnings.catch_warnings(action="ignore", category=UserWarning),
         torch.library._scoped_library("aten", "IMPL") as library,
     ):
         library.impl("sum.dim_IntList", new_sum, "CPU")

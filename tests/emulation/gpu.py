@@ -118,7 +118,7 @@ def emulated_gpu(generation="ampere", **card):
     """Yields the stand-in for CuPy. `card` holds its settings."""
     triton = pytest.importorskip("triton")
     if not triton.knobs.runtime.interpret:
-        pytest.skip("Triton compiles for the real GPU in this process")
+        pytest.skip("by design: Triton compiles for the real GPU in this process")
     cupy = FakeCupy(**card)
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         if "cupy" not in sys.modules:
