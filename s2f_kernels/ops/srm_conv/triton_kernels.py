@@ -60,12 +60,22 @@ def _own_tiles(number, images, height, width, share, SPAN: tl.constexpr, RUN: tl
 
 
 @triton.jit
-def _place(index, layout, SPAN: tl.constexpr):
-    """The image, row and column of a window's first pixel, and whether the window exists."""
+def _advanced(start, steps, count, RUN: tl.constexpr):
+    """peel(start + steps, count) for fewer than RUN ≤ 128 steps, by a product and no division."""
+    divisor = tl.minimum(count, RUN)
+    laps = tl.maximum(start + (divisor - count) + steps, 0) * (65536 // divisor + 1) >> 16
+    return start + steps - laps * count, laps
+
+
+@triton.jit
+def _place(tile, m, layout, SPAN: tl.constexpr, RUN: tl.constexpr):
+    """The image, row and column of the first pixel of a tile's window m, and whether it exists."""
     top, left, rows, columns, windows = layout
-    j, rest = peel(index, columns)
+    j, rest = peel(tile * RUN, columns)
     i, b = peel(rest, rows)
-    return b, (top + i).to(tl.int32) * SPAN, (left + j).to(tl.int32) * SPAN, index < windows
+    j, lower = _advanced(j.to(tl.int32), m, columns, RUN)
+    i, later = _advanced(i.to(tl.int32), lower, rows, RUN)
+    return b + later, (top + i) * SPAN, (left + j) * SPAN, m < windows - tile * RUN
 
 
 @triton.jit
@@ -100,14 +110,18 @@ def _results(first, BLOCK: tl.constexpr, SPAN: tl.constexpr):
 
 
 @triton.jit
-def _pixels(strides, tile, layout, first, height, width, FORM, RUN, BLOCK):
+def _pixels(
+    strides, tile, layout, first, height, width, FORM: tl.constexpr, RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
     """Offsets [(down, output), (window, across)] of a tile's pixels, and which of them exist."""
     SPAN: tl.constexpr = FORM[2]
     o, down = peel(tl.arange(0, SPAN * BLOCK)[:, None], BLOCK)
     across, m = peel(tl.arange(0, RUN * SPAN)[None, :], SPAN)
-    b, y, x, exists = _place(tile * RUN + m, layout, SPAN)
+    b, y, x, exists = _place(tile, m, layout, SPAN, RUN)
     offsets = at(0, strides, b, 0, y, x + across) + at(0, strides, 0, first + o, down, 0)
-    return offsets, exists & (x + across < width) & (y + down < height) & (first + o < FORM[1])
+    exists &= (x + across < width) & (down < height - y)
+    return offsets, exists if FORM[1] % BLOCK == 0 else exists & (first + o < FORM[1])
 
 
 @triton.jit
@@ -152,7 +166,7 @@ def stem_kernel(
     total = tl.zeros((count.shape[0], BLOCK), count.dtype)
     squares = total
     for tile in range(start, end):
-        place = _place(tile * RUN + tl.arange(0, RUN)[:, None], layout, SPAN)
+        place = _place(tile, tl.arange(0, RUN)[:, None], layout, SPAN, RUN)
         sums = tl.zeros((RUN, SPAN * BLOCK * SPAN), tl.float32)
         for group in range(GROUPS):
             starts = _starts(packed, place, group, height, pitch, FORM)
@@ -215,7 +229,7 @@ def stem_grad_taps_kernel(
     )
     total = tl.zeros((256, SPAN * BLOCK * SPAN), tl.float32)
     for tile in range(start, end):
-        place = _place(tile * RUN + tl.arange(0, RUN)[:, None], layout, SPAN)
+        place = _place(tile, tl.arange(0, RUN)[:, None], layout, SPAN, RUN)
         starts = _starts(packed, place, group, height, pitch, FORM)
         centre = _centre(starts, place[3], pitch, RUN, 256)
         values = _differences(starts, place[3], centre, k[None, :], pitch, SPAN, dtype, PRECISION)
