@@ -77,3 +77,8 @@ def written_by(effect: Effect, args: Any, kwargs: dict[str, Any]) -> list[Tensor
 def memory_of(x: Tensor) -> int:
     """The same for tensors that share their storage."""
     return torch._C._storage_id(x) if torch._C._has_storage(x) else id(x)  # type: ignore[attr-defined]
+
+
+def is_unwatched(x: Tensor) -> bool:
+    """Whether code that PyTorch cannot see may write to it, as NumPy may to memory it shares."""
+    return type(x) in (Tensor, torch.nn.Parameter) and not x.untyped_storage().resizable()

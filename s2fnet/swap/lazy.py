@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from s2f_kernels.fused import no_second_derivative
-from s2fnet.swap.nodes import Node, nothing, unrecorded
+from s2fnet.swap.nodes import Kind, Node, nothing, unrecorded
 
 
 class Lazy(Tensor):
@@ -66,6 +66,8 @@ class Lazy(Tensor):
         with torch._C.DisableTorchFunction():
             return func(*args, **kwargs)
 
+
+OWN_FIELDS = frozenset({"node", "tape", "actual", "kept"})  # of a lazy tensor
 
 # Most arguments are of these types, and `isinstance` is slow to say no.
 _ATOMS = frozenset({int, float, bool, str, type(None)})
@@ -167,6 +169,8 @@ class _Replayed(Function):
         leaves = [x for x, needed in zip(inputs, needs, strict=True) if needed]
         with node.modes.restored():
             output = node.call(*inputs)
+        if node.revived.is_set and node.data is not None and node.kind is Kind.CLAMP:
+            output.data.copy_(node.data)  # the model may have changed what PyTorch would have saved
         gradients = iter(torch.autograd.grad(output, leaves, sum(arrived[1:], arrived[0])))
         return None, None, *(next(gradients) if needed else None for needed in needs)
 
@@ -190,7 +194,10 @@ class _Following(Function):
 
 
 class Detour(Function):
-    """Sends a fused run's gradient through the tensors that it skipped, if one was used later."""
+    """Sends a fused run's gradient through the tensors that it skipped, if one was used later.
+
+    So it does if the run's own output is among them, and was written to.
+    """
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, history: Tensor, skipped: list[Node]) -> Tensor:

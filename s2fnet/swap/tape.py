@@ -15,10 +15,19 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from s2f_kernels.fused import serves, uncompiled
+from s2f_kernels.fused import is_traced, serves, uncompiled
 from s2fnet.swap import kernels
-from s2fnet.swap.effects import Effect, effect_of, memory_of, written_by
-from s2fnet.swap.lazy import Detour, Lazy, follow, replaced, reroot, stand_in, tensors_in
+from s2fnet.swap.effects import Effect, effect_of, is_unwatched, memory_of, written_by
+from s2fnet.swap.lazy import (
+    OWN_FIELDS,
+    Detour,
+    Lazy,
+    follow,
+    replaced,
+    reroot,
+    stand_in,
+    tensors_in,
+)
 from s2fnet.swap.nodes import (
     Kind,
     NearMiss,
@@ -121,6 +130,18 @@ class Tape(TorchFunctionMode):
         node = self._recognised(rule, args, kwargs, tensors)
         if node is None or node.is_held:  # a call that changes nothing gives its input's node
             return None if node is None else node.lazy()
+        if any(map(is_unwatched, _updated_by(node))):
+            return None
+        if unwatched := [x for x in node.real_inputs if is_unwatched(x)]:
+            # A copy differs only where PyTorch would keep the memory for its backward pass. For a
+            # weight that is worth it, since one look through NumPy marks it for good.
+            is_kept = node.modes.grad and node.has_history
+            if is_kept and not all(isinstance(x, nn.Parameter) for x in unwatched):
+                return None
+            copies = {id(x): x.clone() for x in unwatched}
+            args, kwargs = replaced((args, kwargs), lambda x: copies.get(id(usable(x)), x), Tensor)
+            if (node := self._recognised(rule, args, kwargs, tensors)) is None:
+                return None
         self._update_statistics_in(node.real_inputs)
         if statistics := _updated_by(node):
             self.before_writing(statistics)
@@ -250,10 +271,12 @@ class Tape(TorchFunctionMode):
             value = kernels.run(step)
             if node.kind is not Kind.SPECTRUM:  # whose strides we do not foretell
                 value = laid_out(value, node.meta)
-            if held:
+            # A ReLU's gradient follows its output, and `.data` can change that. Ours would not.
+            ends_in_relu = step.layers and node.kind is Kind.CLAMP and node.requires_grad
+            if watched := held + [node] * bool(ends_in_relu and not is_traced(value)):
                 if any(isinstance(x, Node) for x in step.needs):
                     reroot([*step.skipped, node])
-                value = Detour.apply(value, node.history, held)
+                value = Detour.apply(value, node.history, watched)
             if lazy is not None:
                 lazy.actual = value
                 if value.requires_grad:
@@ -312,6 +335,9 @@ class Tape(TorchFunctionMode):
             )
             return any(x is not None and memory_of(x) in memory for x in inputs)
 
+        for node in self._living():
+            if node.kind is Kind.CLAMP and node.data is not None and memory_of(node.data) in memory:
+                node.revived.is_set = True
         if any(map(reads_it, self.updates)):
             self._compute([])
         self.settle(
@@ -328,20 +354,17 @@ class Tape(TorchFunctionMode):
 
     def watch(self, forward: Callable[[], Any], owners: Iterable[Any] = ()) -> Any:
         """The result of `forward`, with real tensors in it and in the owners' attributes."""
-        held = []
+        result = None
         try:
             with self:
                 result = forward()
-            held = self._held()
-        finally:
-            self._close(held)
-        if not held:
-            return result
-        for owner in (*owners, result):
-            for name, value in list(getattr(owner, "__dict__", {}).items()):
-                if type(value) is Lazy:
-                    vars(owner)[name] = usable(value)
-        has_lazies = Lazy in map(type, tree_leaves(result))
+        finally:  # after an exception too, since the model may have kept a feature
+            self._close(held := self._held())
+            for owner in (*owners, result) if held else ():
+                for name, value in list(getattr(owner, "__dict__", {}).items()):
+                    if type(value) is Lazy:
+                        vars(owner)[name] = usable(value)
+        has_lazies = held and Lazy in map(type, tree_leaves(result))
         return tree_map_only(Lazy, usable, result) if has_lazies else result
 
     def _close(self, held: list[Lazy]) -> None:
@@ -359,7 +382,11 @@ class Tape(TorchFunctionMode):
 
 
 def usable(x: Tensor) -> Tensor:
-    return x.actual if type(x) is Lazy and x.actual is not None else x
+    if type(x) is not Lazy or x.actual is None:
+        return x
+    if added := vars(x).keys() - OWN_FIELDS:  # by the model's code
+        vars(x.actual).update({name: vars(x)[name] for name in added})
+    return x.actual
 
 
 def _data(lazy: Lazy) -> Tensor:
