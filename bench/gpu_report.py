@@ -46,8 +46,8 @@ def stages(rehearsal):
     """
     levels = {"S2F_ONLY_LEVEL": "default"} if rehearsal else None
     # A rehearsal takes one of the paper's shapes that is quick to compile, and a small model.
-    chosen = ["-k", "test_srm_conv[False--8-256 or test_model[True-1-"] if rehearsal else []
-    device = "cpu" if rehearsal else "cuda"
+    chosen = ["-k", "test_srm_conv[False--8-256 or test_model[True-3-"] if rehearsal else []
+    device, precisions = ("cpu", ["tf32"]) if rehearsal else ("cuda", ["tf32", "float32"])
     # Compiling takes the tests far longer than running, so they get a process for each core.
     workers = ["-n", str(min(joblib.cpu_count(), MOST_WORKERS)), "--maxschedchunk", "1"]
 
@@ -76,10 +76,7 @@ def stages(rehearsal):
                 Step("tests", tests("gpu and not huge", *workers), {"OMP_NUM_THREADS": "1"}),
                 Step("check", [*PYTHON, "s2fnet", "check", "--device", device]),
                 Step("compiling the baselines", baselines),
-                *(
-                    choosing(f"compiling for {name}", "--only", name)
-                    for name in ("tf32", "float32")
-                ),
+                *(choosing(f"compiling for {name}", "--only", name) for name in precisions),
             ],
         ),
         (30, [Step("huge cases", tests("gpu and huge", "tests/operators"))]),

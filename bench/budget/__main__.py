@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import contextmanager, nullcontext
 
 os.environ.pop("TRITON_INTERPRET", None)
+os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # it slows the compiler
 
 import torch
 import triton

@@ -21,7 +21,8 @@ def conv_steps(launch):
 
 
 def _conv(launch):
-    return _one_loop(launch, conv_steps(launch))
+    """Tests leave some uncompiled."""
+    return _one_loop(launch, conv_steps(launch)) if launch.cubin else math.nan
 
 
 def stem_tiles(launch):

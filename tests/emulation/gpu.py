@@ -98,13 +98,21 @@ def _speed_up(patch):
 
     builder = interpreter.interpreter_builder
     patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-    call = interpreter.InterpretedFunction.__call__
+    call, launch = interpreter.InterpretedFunction.__call__, interpreter.GridExecutor.__call__
+    patched = set()  # the modules whose functions the running kernel has called
 
     def call_directly(self, *args, **kwargs):
-        is_ours = self.fn.__module__.startswith("s2f_kernels")
-        return self.rewrite()(*args, **kwargs) if is_ours else call(self, *args, **kwargs)
+        if self.fn.__module__.startswith("s2f_kernels") or self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
 
     patch.setattr(interpreter.InterpretedFunction, "__call__", call_directly)
+    patch.setattr(
+        interpreter.GridExecutor, "__call__", lambda *a, **k: patched.clear() or launch(*a, **k)
+    )
+    # A program costs the interpreter the same, whatever its size.
+    patch.setattr("s2f_kernels.ops.srm_conv.triton._ADDED", 256 * 32)
 
 
 def without_choices(patch):

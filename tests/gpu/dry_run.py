@@ -115,8 +115,9 @@ def planes():
     norm_conv(sources, torch.zeros(32, 64, 3, 3), torch.bfloat16, True)
 
 
-def later_stages(name, arguments):
-    return name.startswith("conv") and arguments["height"] < 256
+def later_convs(name, arguments):
+    """All but the first, which reads planes. The others' shapes compile among the candidates."""
+    return name.startswith("conv") and arguments["LAYER"][2][1] != 1
 
 
 def all_kernels(name, arguments):
@@ -183,7 +184,7 @@ def main(architecture, precisions):
     with dry_card(architecture) as card:
         for precision in precisions:
             is_whole = (architecture, precision) == (90, "bfloat16")  # where stalls are counted
-            with nullcontext() if is_whole else card.skipping(later_stages):
+            with nullcontext() if is_whole else card.skipping(later_convs):
                 found["counts"][precision] = count(card, precision, 32, 256)
                 for training in (False, True):
                     with card.listening(note(f"model in {precision}")):

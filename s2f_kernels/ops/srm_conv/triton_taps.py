@@ -52,10 +52,16 @@ def _per_channel(c, FORM: tl.constexpr, FIELD: tl.constexpr, default):
 
 
 @triton.jit
-def _is_inside(kind, tap, h, height, width, SPAN: tl.constexpr):
-    """Whether a tap of the 3×3 conv lies in the image, for pixel h of this class's windows."""
-    y = class_range(kind // 3, tl.cdiv(height, SPAN))[0] * SPAN + h // 2 + tap // 3 - 1
-    x = class_range(kind % 3, tl.cdiv(width, SPAN))[0] * SPAN + h % 2 + tap % 3 - 1
+def _first_pixel(kind, height, width, SPAN: tl.constexpr):
+    """Of this class's first window."""
+    row = class_range(kind // 3, tl.cdiv(height, SPAN))[0]
+    return row * SPAN, class_range(kind % 3, tl.cdiv(width, SPAN))[0] * SPAN
+
+
+@triton.jit
+def _is_inside(first, tap, h, height, width):
+    """Whether a tap of the 3×3 conv lies in the image, for pixel h of a class's windows."""
+    y, x = first[0] + h // 2 + tap // 3 - 1, first[1] + h % 2 + tap % 3 - 1
     return (y >= 0) & (y < height) & (x >= 0) & (x < width)
 
 
@@ -89,10 +95,10 @@ def _fold(job, weight, bank, taps, height, width, FORM, PARTS, PRECISION):
     h, rest = peel(job, SPAN * SPAN)
     block, rest = peel(rest, (FORM[1] + 7) // 8)
     group, kind = peel(rest, GROUPS)
-    total = tl.zeros((64, 32), tl.float32)
+    total, first = tl.zeros((64, 32), tl.float32), _first_pixel(kind, height, width, SPAN)
     for tap in range(9):
         offsets, exists = _weight_offsets(group, block, tap, FORM)
-        exists &= _is_inside(kind, tap, h, height, width, SPAN)
+        exists &= _is_inside(first, tap, h, height, width)
         filters = _filters(bank, tap, h, tl.arange(0, 64)[:, None], tl.arange(0, 32)[None, :])
         own = tl.load(weight + offsets, exists, other=0).to(tl.float32)
         total = product(filters, own, total, "exact")
@@ -160,12 +166,17 @@ def stem_unfold_kernel(by_class, bank, grad_weight, height, width, FORM: tl.cons
     c = tl.arange(0, 4)[None, :, None]
     k, o = tl.arange(0, 64)[:, None, None] * 4 + c, block % 4 * 8 + tl.arange(0, 8)[None, None, :]
     total = tl.zeros((32, 32), tl.float32)
+    entries = by_class + ((group * BLOCKS + block // 4) * 256 + k) * (32 * SPAN * SPAN)
+    firsts = ()
+    for kind in tl.static_range(9):
+        firsts += (_first_pixel(tl.cast(kind, tl.int32), height, width, SPAN),)
     for h in range(SPAN * SPAN):
-        by_tap = tl.zeros((64, 4, 8), tl.float32)
+        by_tap, own = tl.zeros((64, 4, 8), tl.float32), entries + column_of(o, h // 2, h % 2, SPAN)
         for kind in tl.static_range(9):
-            row = (((kind * GROUPS + group) * BLOCKS + block // 4) * 256 + k) * (32 * SPAN * SPAN)
-            counts = _is_inside(tl.cast(kind, tl.int32), tap, h, height, width, SPAN)
-            by_tap += tl.load(by_class + row + column_of(o, h // 2, h % 2, SPAN), counts, other=0)
+            counts = _is_inside(firsts[kind], tap, h, height, width)
+            by_tap += tl.load(
+                own + kind * GROUPS * BLOCKS * 256 * 32 * SPAN * SPAN, counts, other=0
+            )
         if SPAN == 2:
             by_mean = tl.sum(tl.where(c == 3, by_tap, 0), 1, keep_dims=True)
             by_tap += by_mean * _per_channel(c, FORM, 4, 0.0)
