@@ -13,9 +13,9 @@ from PIL import Image, ImageDraw, ImageOps
 
 from s2f_kernels.pixels import from_pillow
 from s2fnet import read_image
-from s2fnet.data.degrade import to_pillow
-from s2fnet.data.evidence import first_doubt
-from s2fnet.data.folders import find_images
+from s2fnet.data.datasets.folders import find_images
+from s2fnet.data.images.degrade import to_pillow
+from s2fnet.verdicts.evidence import first_doubt
 
 PATCH = 32
 

@@ -57,7 +57,7 @@ def stages(rehearsal):
 
     def sanitized(tool, **environment):
         prefix = [] if rehearsal else [*SANITIZER, "--tool", tool, *OUR_KERNELS]
-        command = tests("gpu", "tests/operators", "-k", SMALL_CASES)
+        command = tests("gpu", "tests/s2f_kernels/ops", "-k", SMALL_CASES)
         return Step(tool, [*prefix, *command], environment)
 
     def choosing(name, *options):
@@ -79,7 +79,7 @@ def stages(rehearsal):
                 *(choosing(f"compiling for {name}", "--only", name) for name in precisions),
             ],
         ),
-        (30, [Step("huge cases", tests("gpu and huge", "tests/operators"))]),
+        (30, [Step("huge cases", tests("gpu and huge", "tests/s2f_kernels/ops"))]),
         (50, [sanitized("memcheck", PYTORCH_NO_CUDA_MEMORY_CACHING="1"), sanitized("racecheck")]),
         # What was timed so far shared the card, so this starts afresh.
         (70, [choosing("every candidate")]),

@@ -30,9 +30,9 @@ from sklearn.datasets import load_sample_images
 
 from s2fnet import Monitor, S2FNet, Scoring, evaluate, explain, load, predict_files, train
 from s2fnet.cli.terminal import out, table
-from s2fnet.data.folders import find_images
-from s2fnet.data.labelled import find_labelled
-from s2fnet.data.splits import TRAINING
+from s2fnet.data.datasets.folders import find_images
+from s2fnet.data.datasets.labelled import find_labelled
+from s2fnet.data.datasets.splits import TRAINING
 from s2fnet.memory import keep_freed_memory
 from s2fnet.runtime.devices import pick_device
 from s2fnet.runtime.precision import float32_mode

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import logit
 
 import s2fnet
-from s2fnet.data.classes import CLASS_NAMES
+from s2fnet.data.datasets.classes import CLASS_NAMES
 from s2fnet.scoring.metrics import Metrics, answer_of, measure
 
 CONDITIONS = {

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from s2f_kernels import native
+from s2f_kernels._torch import ranks_store
 
 
 class Choice(NamedTuple):
@@ -90,7 +91,7 @@ def agreed(device: torch.device, work: str, winner: str) -> str:
     """The first that any rank with such a card proposed. No rank waits for another."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return winner
-    shared = torch.distributed.distributed_c10d._get_default_store()
+    shared = ranks_store()
     return shared.compare_set(f"{_file_name(device)}/{work}", "", winner).decode()
 
 

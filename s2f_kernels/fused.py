@@ -7,18 +7,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules import module as modules
 
+from s2f_kernels._torch import hooks_of
 from s2f_kernels.checks import NARROW, PIXELS, check_tensor
 from s2f_kernels.ops.batch_norm.reference import Norm
-from s2f_kernels.ops.dispatch import (
-    constant_under_compile,
-    family,
-    no_second_derivative,
-    result_dtype,
-    serves,
-    uncompiled,
-)
+from s2f_kernels.ops.dispatch import family, no_second_derivative, result_dtype, serves, uncompiled
 from s2f_kernels.ops.fused_pass.layers import LOADED, POOLED, WRITTEN, Layer, Plan
 from s2f_kernels.ops.fused_pass.op import fused_pass
 from s2f_kernels.ops.fused_pass.sweeps import summed_over_ranks
@@ -39,11 +32,9 @@ __all__ = [
     "Norm",
     "Wiring",
     "bounds_of",
-    "constant_under_compile",
     "family",
     "fused_features",
     "fused_layers",
-    "has_global_hooks",
     "is_channels_last",
     "is_hooked",
     "is_our_pool",
@@ -97,13 +88,7 @@ def shared_group(norm: nn.Module) -> str:
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether skipping a call of this module would skip somebody's code."""
-    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
-
-
-def has_global_hooks() -> bool:
-    forward = modules._global_forward_hooks or modules._global_forward_pre_hooks
-    return bool(forward or modules._global_backward_hooks or modules._global_backward_pre_hooks)
+    return any(hooks_of(module)) or "forward" in module.__dict__
 
 
 def is_plain_conv(conv: nn.Module) -> bool:

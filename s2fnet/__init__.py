@@ -2,8 +2,8 @@
 
 __lazy_modules__ = [
     "s2fnet",
-    "s2fnet.data.images",
-    "s2fnet.models.checkpoint",
+    "s2fnet.data.images.decoding",
+    "s2fnet.checkpoints.checkpoint",
     "s2fnet.models.config",
     "s2fnet.models.networks",
     "s2fnet.runtime.monitor",
@@ -13,16 +13,18 @@ __lazy_modules__ = [
     "s2fnet.scoring.files",
     "s2fnet.scoring.prediction",
     "s2fnet.swap.checks",
-    "s2fnet.swap.in_place",
-    "s2fnet.swap.report",
+    "s2f_kernels.fusion.fuse",
+    "s2f_kernels.fusion.report",
     "s2fnet.training.job",
     "s2fnet.training.run",
 ]
 
+from s2f_kernels.fusion.fuse import fuse
+from s2f_kernels.fusion.report import fusion_report
 from s2fnet import memory as memory
 from s2fnet import plots as plots
-from s2fnet.data.images import read_image
-from s2fnet.models.checkpoint import load, save
+from s2fnet.checkpoints.checkpoint import load, save
+from s2fnet.data.images.decoding import read_image
 from s2fnet.models.config import ModelConfig
 from s2fnet.models.networks import PatchCraft, S2FNet
 from s2fnet.runtime.monitor import Monitor
@@ -32,8 +34,6 @@ from s2fnet.scoring.explaining import explain
 from s2fnet.scoring.files import Scoring
 from s2fnet.scoring.prediction import predict_files
 from s2fnet.swap.checks import FuseError
-from s2fnet.swap.in_place import fuse
-from s2fnet.swap.report import fusion_report
 from s2fnet.training.job import train
 from s2fnet.training.run import Stopped
 

@@ -12,9 +12,9 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 from torch import Tensor
 
-from s2fnet.data.classes import FAKE, REAL
-from s2fnet.data.labelled import Labelled, find_labelled
-from s2fnet.data.splits import TRAINING, VALIDATION
+from s2fnet.data.datasets.classes import FAKE, REAL
+from s2fnet.data.datasets.labelled import Labelled, find_labelled
+from s2fnet.data.datasets.splits import TRAINING, VALIDATION
 from s2fnet.models.networks import S2FNet
 from s2fnet.plots import check_figure_path, save_figure
 from s2fnet.plots.patches import plot_patches
@@ -24,8 +24,8 @@ from s2fnet.runtime.settings import SEED, PathLike
 from s2fnet.scoring.files import score
 from s2fnet.scoring.metrics import Metrics, measure
 from s2fnet.training.feed import Feed
+from s2fnet.training.medians import FEWEST_BATCHES
 from s2fnet.training.recipe import Recipe
-from s2fnet.training.statistics import FEWEST_BATCHES
 from s2fnet.training.step import Trainer
 
 _STEPS, _BATCH_SIZE, _LEARNING_RATE = 48, 8, 1e-3

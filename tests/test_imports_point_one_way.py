@@ -20,7 +20,17 @@ LAYERS = [
     {"__init__", "cli"},
     {"__main__"},
 ]
-FACES = {"checks", "choices", "fused", "nn", "pixels", "precision", "reference", "selftest"}
+FACES = {
+    "_torch",
+    "checks",
+    "choices",
+    "fused",
+    "nn",
+    "pixels",
+    "precision",
+    "reference",
+    "selftest",
+}
 
 
 def name_of(path):

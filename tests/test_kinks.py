@@ -11,7 +11,7 @@ from examples.public_models import block
 from s2f_kernels.ops.steps import observed
 from tests.backends import REAL, on
 from tests.kinks import gradient_errors
-from tests.s2fnet.fusing import assert_same_calls, outcome, with_twin
+from tests.s2f_kernels.fusion.fusing import assert_same_calls, outcome, with_twin
 
 
 class Edge(nn.Module):

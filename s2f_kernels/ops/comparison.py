@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
+from s2f_kernels._torch import tree_leaves, tree_map, version_of
 from s2f_kernels.ops.dispatch import family
 from s2f_kernels.ops.operands import AFFINE_ROWS, Activated
 from s2f_kernels.ops.steps import observed
@@ -76,7 +76,7 @@ def _compare(
     def outcome(operands: Any) -> list[Tensor]:
         with torch.no_grad():
             returned, tensors = reference(*operands), _tensors(operands)
-        changed[:] = [place for place, tensor in enumerate(tensors) if tensor._version]
+        changed[:] = [place for place, tensor in enumerate(tensors) if version_of(tensor)]
         return [*_tensors(returned), *(tensors[place] for place in changed)]
 
     expected = outcome(tree_map(_wide_copy, before))

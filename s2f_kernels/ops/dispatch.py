@@ -10,17 +10,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from s2f_kernels._torch import constant_under_compile, in_forward_mode, is_transformed
 
 _LIBRARY = torch.library.Library("s2f_kernels", "DEF")
 _OLDEST_GPU = (8, 0)
 _WAY_OUT = "use s2f_kernels.reference, a model with fused=False, or yours without s2fnet.fuse"
-
-
-def constant_under_compile[Function: Callable[..., Any]](function: Function) -> Function:
-    """torch.compiler.assume_constant_result, without its second-long import of the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,13 +45,9 @@ def family(device: torch.device) -> str:
     return _family_of(device)
 
 
-def _in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
-
-
 def serves(device: torch.device, dtype: torch.dtype = torch.float32) -> bool:
     """Whether our kernels would run. Tangents and torch.func's transforms take stock PyTorch."""
-    transformed = _in_forward_mode() or torch._C._are_functorch_transforms_active()
+    transformed = in_forward_mode() or is_transformed()
     return dtype != torch.float64 and family(device) != "stock" and not transformed
 
 
@@ -104,7 +95,7 @@ def operator[Function: Callable[..., Any]](
         untraced = uncompiled(function)
 
         def run(*args: Any) -> Any:
-            if _in_forward_mode():  # torch would take the tangent to be zero
+            if in_forward_mode():  # torch would take the tangent to be zero
                 raise RuntimeError(
                     f"s2f_kernels::{name} has no forward-mode derivative: {_WAY_OUT}"
                 )

@@ -11,7 +11,8 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from s2f_kernels._torch import count_dispatch_modes, dispatch_modes
 
 _COUNTER = "torch.utils.flop_counter"
 _waiting: dict[Any, Callable[..., int]] = {}
@@ -31,9 +32,9 @@ def conv_flops(x: torch.Tensor, weight: torch.Tensor) -> int:
 
 def are_counted() -> bool:
     """Whether a counter runs on this thread. It sees only registered operators."""
-    if not torch._C._len_torch_dispatch_stack():
+    if not count_dispatch_modes():
         return False
-    return any(type(mode).__module__ == _COUNTER for mode in _get_current_dispatch_mode_stack())
+    return any(type(mode).__module__ == _COUNTER for mode in dispatch_modes())
 
 
 def _register(counter: ModuleType) -> None:

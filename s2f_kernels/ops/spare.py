@@ -12,6 +12,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from s2f_kernels._torch import count_dispatch_modes
+
 MOST_BYTES = 2**30  # unused at any time: a training step of 16 images at 256² fits
 _LEAST_BYTES = 2**20  # smaller blocks come from glibc's heap
 _LIBC = ctypes.CDLL(None)
@@ -51,7 +53,7 @@ def empty(like: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: tor
 
 
 def _is_real(x: Tensor) -> bool:
-    return type(x) in (Tensor, torch.nn.Parameter) and not torch._C._len_torch_dispatch_stack()
+    return type(x) in (Tensor, torch.nn.Parameter) and not count_dispatch_modes()
 
 
 def _take(size: int) -> Tensor:

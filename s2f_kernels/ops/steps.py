@@ -10,9 +10,8 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
-from torch._C._autograd import _profiler_enabled
-from torch._C._profiler import _RecordFunctionFast
-from torch.utils._pytree import tree_leaves
+
+from s2f_kernels._torch import ProfiledRange, is_profiling, tree_leaves
 
 #: Takes a step's name, its kernel, its reference and their arguments. Returns the kernel's result.
 Observer = Callable[[str, Callable[..., Any], Callable[..., Any], tuple[Any, ...]], Any]
@@ -30,10 +29,10 @@ def profiled[Function: Callable[..., Any]](name: str, function: Function) -> Fun
 
     @functools.wraps(function)
     def run(*args: Any) -> Any:
-        if not _profiler_enabled():
+        if not is_profiling():
             return function(*args)
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-        with _RecordFunctionFast(f"s2f_kernels::{name}", tensors):
+        with ProfiledRange(f"s2f_kernels::{name}", tensors):
             return function(*args)
 
     return cast(Function, run)
@@ -51,7 +50,7 @@ def step[Function: Callable[..., Any]](
         def run(*args: Any) -> Any:
             if _thread.observer is not None:
                 return _thread.observer(name, launch, reference, args)
-            return launch(*args) if _profiler_enabled() else kernel(*args)
+            return launch(*args) if is_profiling() else kernel(*args)
 
         return cast(Function, run)
 

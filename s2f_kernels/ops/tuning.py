@@ -21,6 +21,7 @@ import triton.testing
 from torch import Tensor
 
 from s2f_kernels import choices
+from s2f_kernels._torch import spilled_registers
 from s2f_kernels.choices import Choice
 from s2f_kernels.ops.comparison import compared
 from s2f_kernels.ops.samples import Sampler, pixels_of
@@ -182,8 +183,7 @@ def _fits(candidate: Any, trial: Trial[Any]) -> bool:
 
     def load(*arguments: Any, **options: Any) -> None:
         if (compiled := compile_only(*arguments, **options)) is not None:  # unless interpreted
-            compiled._init_handles()
-            spills.append(compiled.n_spills)
+            spills.append(spilled_registers(compiled))
 
     try:
         if trial.launches and isinstance(candidate, Tuning):

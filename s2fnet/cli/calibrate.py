@@ -3,7 +3,7 @@
 __lazy_modules__ = [
     "s2fnet.cli.terminal",
     "s2fnet.cli.verdicts",
-    "s2fnet.models.checkpoint",
+    "s2fnet.checkpoints.checkpoint",
     "s2fnet.scoring",
     "s2fnet.scoring.files",
 ]
@@ -13,10 +13,10 @@ from typing import Annotated, get_args
 
 from typer import Option
 
+from s2fnet.checkpoints.checkpoint import BUILTIN
 from s2fnet.cli import options
 from s2fnet.cli.terminal import leads, out, say, terminal
 from s2fnet.cli.verdicts import show_decided
-from s2fnet.models.checkpoint import BUILTIN
 from s2fnet.models.config import ModelFlags
 from s2fnet.runtime.settings import MAX_ERROR, SEED, Check
 from s2fnet.scoring import calibrating

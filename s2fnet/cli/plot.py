@@ -3,7 +3,7 @@
 __lazy_modules__ = [
     "matplotlib.figure",
     "s2fnet.cli.terminal",
-    "s2fnet.models.checkpoint",
+    "s2fnet.checkpoints.checkpoint",
     "s2fnet.models.networks",
     "s2fnet.plots",
     "s2fnet.plots.curves",
@@ -24,9 +24,9 @@ import typer
 from matplotlib.figure import Figure
 from typer import Option
 
+from s2fnet.checkpoints.checkpoint import load
 from s2fnet.cli import options
 from s2fnet.cli.terminal import Terminal, say, terminal
-from s2fnet.models.checkpoint import load
 from s2fnet.models.config import ModelFlags
 from s2fnet.models.networks import build
 from s2fnet.plots import check_figure_path, save_figure

@@ -12,20 +12,21 @@ import torch
 from torch import Tensor, nn
 
 from s2f_kernels import reference
+from s2f_kernels._torch import assert_async
 from s2f_kernels.checks import PIXELS, check_tensor
 from s2f_kernels.fused import Branch, Wiring, family, fused_features
 from s2f_kernels.nn import Smash
-from s2fnet.data.batch import Examine
-from s2fnet.data.draws import repeated
-from s2fnet.data.in_memory import ImageLike, as_many, batches_of
-from s2fnet.models.calibration import Calibration
+from s2fnet.data.images.draws import repeated
+from s2fnet.data.loading.batch import Examine
+from s2fnet.data.loading.in_memory import ImageLike, as_many, batches_of
 from s2fnet.models.config import ModelConfig
 from s2fnet.models.edits import Outline, first_edit, outline_of
 from s2fnet.models.fusing import Named, Parts, in_units_of, is_hooked, layers_of, obstacle
 from s2fnet.models.inference import device_of, infer
-from s2fnet.models.verdicts import Judge, Verdict
 from s2fnet.runtime.forks import protect_forked_children
 from s2fnet.runtime.settings import SEED
+from s2fnet.verdicts.calibration import Calibration
+from s2fnet.verdicts.judge import Judge, Verdict
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _PREDICT_BATCH = 16
@@ -201,6 +202,6 @@ def _check_pixel_range(views: Tensor) -> None:
     low, high = torch.aminmax(views.detach())
     outside = (low < -0.25) | (high > 1.25)
     if not views.is_cpu or torch.compiler.is_compiling():
-        torch._assert_async(~outside, message)
+        assert_async(~outside, message)
     elif outside:
         raise ValueError(f"{message}; got values from {low:.3g} to {high:.3g}")

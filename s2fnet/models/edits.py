@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from s2f_kernels._torch import hooks_of
 from s2f_kernels.nn import ConvStack
 from s2fnet.models.eval_mode import eval_twin
 from s2fnet.models.fusing import is_hooked
@@ -116,8 +117,8 @@ def _acting_hooks(model: nn.Module) -> list[int]:
         number
         for part in hooked
         for number in (
-            *part._forward_pre_hooks,
-            *part._forward_hooks,
+            *hooks_of(part)[0],
+            *hooks_of(part)[1],
             id(vars(part).get("forward")),
         )
     ]

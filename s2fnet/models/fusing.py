@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from s2f_kernels.fused import has_global_hooks, is_hooked, is_plain_conv, serves
+from s2f_kernels._torch import has_global_hooks
+from s2f_kernels.fused import is_hooked, is_plain_conv, serves
 from s2f_kernels.nn import FrequencyAttention, SRMConv2d
 
 POOR, RICH = 0, 1

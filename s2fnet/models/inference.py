@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from s2fnet.data.batch import Batch
+from s2fnet.data.loading.batch import Batch
 from s2fnet.models.eval_mode import in_eval_mode
 from s2fnet.runtime.devices import made_current
 from s2fnet.runtime.forks import protect_forked_children

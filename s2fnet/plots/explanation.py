@@ -9,10 +9,10 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from PIL import ExifTags, Image, ImageOps
 
-from s2fnet.data.degrade import to_pillow
-from s2fnet.models.verdicts import REASONS, UNSURE, WEAK
+from s2fnet.data.images.degrade import to_pillow
 from s2fnet.plots import CLASS_COLOURS, new_figure, plain, show
 from s2fnet.scoring.explaining import Explanation
+from s2fnet.verdicts.judge import REASONS, UNSURE, WEAK
 
 _REAL, _FAKE = CLASS_COLOURS
 _COLOURS = {"real": _REAL, "fake": _FAKE, UNSURE: "#555555"}

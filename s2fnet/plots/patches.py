@@ -9,7 +9,7 @@ from matplotlib.patches import Rectangle
 from s2f_kernels import sample_origins, smash, texture_diversity
 from s2f_kernels.checks import check_fits
 from s2f_kernels.nn import Smash
-from s2fnet.data.images import blamed_on, read_image
+from s2fnet.data.images.decoding import blamed_on, read_image
 from s2fnet.plots import new_figure, plain, show
 from s2fnet.runtime.settings import PathLike
 

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from s2fnet.data.batch import Transform
-from s2fnet.data.classes import FAKE, REAL
-from s2fnet.data.labelled import find_labelled
-from s2fnet.data.loader import Batches
-from s2fnet.data.splits import asked_for
+from s2fnet.data.datasets.classes import FAKE, REAL
+from s2fnet.data.datasets.labelled import find_labelled
+from s2fnet.data.datasets.splits import asked_for
+from s2fnet.data.loading.batch import Transform
+from s2fnet.data.loading.loader import Batches
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.settings import PLOTTED_IMAGES, SEED, PathLike, require

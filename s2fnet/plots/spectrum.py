@@ -9,7 +9,7 @@ from scipy import fft
 from torch import Tensor
 
 from s2f_kernels.checks import check_fits
-from s2fnet.data.classes import CLASS_NAMES, FAKE, REAL
+from s2fnet.data.datasets.classes import CLASS_NAMES, FAKE, REAL
 from s2fnet.plots import diverging, new_figure, plain, show
 from s2fnet.plots.sample import Sample
 

@@ -10,7 +10,7 @@ from scipy.stats import entropy
 from torch import Tensor
 
 from s2f_kernels import sample_origins, texture_diversity
-from s2fnet.data.classes import CLASS_NAMES, FAKE, REAL
+from s2fnet.data.datasets.classes import CLASS_NAMES, FAKE, REAL
 from s2fnet.plots import CLASS_COLOURS, new_figure, plain
 from s2fnet.plots.sample import Sample
 

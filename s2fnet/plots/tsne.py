@@ -7,7 +7,7 @@ from matplotlib.lines import Line2D
 from sklearn.manifold import TSNE
 from torch import Tensor
 
-from s2fnet.data.classes import CLASS_NAMES
+from s2fnet.data.datasets.classes import CLASS_NAMES
 from s2fnet.models.detector import Detector
 from s2fnet.plots import CLASS_COLOURS, new_figure, plain
 from s2fnet.plots.sample import Sample

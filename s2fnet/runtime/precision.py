@@ -6,14 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
-from torch.utils._pytree import tree_map_only
 
+from s2f_kernels._torch import (
+    DispatchMode,
+    convolution,
+    decomposition,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+    schema_of,
+    tree_map_only,
+)
 from s2f_kernels.precision import exact_kernels, rounds_convs, rounds_matrix_products
 from s2fnet.runtime.settings import Precision, require_choice
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # What torch's layers come down to, by the setting that they follow.
 _CONVS = {"aten::convolution", "aten::convolution_backward"}
 _MATRIX_PRODUCTS = {
@@ -51,7 +57,7 @@ def float32_mode(precision: Precision, device: torch.device, fused: bool) -> Ite
         yield
 
 
-class _Unrounded(TorchDispatchMode):
+class _Unrounded(DispatchMode):
     """Runs these operators in float64, unless cuDNN can be told for the one call.
 
     Down here it also sees backward passes, compiled code, and the calls that `fuse` has put off.
@@ -63,11 +69,11 @@ class _Unrounded(TorchDispatchMode):
         self.supports_higher_order_operators = True
 
     def __enter__(self) -> "_Unrounded":
-        _push_mode(self)  # torch's own __enter__ also sets flags that all threads share
+        push_dispatch_mode(self)  # torch's own __enter__ also sets flags that all threads share
         return self
 
     def __exit__(self, *_: Any) -> None:
-        _pop_mode()
+        pop_dispatch_mode()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -75,15 +81,15 @@ class _Unrounded(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload):
+        if (schema := schema_of(func)) is None:
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # we see what the subclass makes of it
-        if func._schema.name not in self.names:
+        if schema.name not in self.names:
             # In inference mode conv2d, for one, arrives whole.
-            if torch.is_inference_mode_enabled() and _is_composite(func):
+            if torch.is_inference_mode_enabled() and (parts := decomposition(func)):
                 with self:
-                    return func._op_dk(_COMPOSITE, *args, **kwargs)
+                    return parts(*args, **kwargs)
             return func(*args, **kwargs)
         if args[0].dtype != torch.float32:
             return func(*args, **kwargs)
@@ -93,19 +99,12 @@ class _Unrounded(TorchDispatchMode):
         return _in_float64(func, args, kwargs)
 
 
-def _is_composite(func: Any) -> bool:
-    name = func.name()
-    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, _COMPOSITE
-    )
-
-
 def conv_without_tf32(*args: Any) -> Tensor:
     """torch.convolution, which passes the process's settings on to this same function."""
     cudnn = torch.backends.cudnn
     deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
     settings = cudnn.benchmark, deterministic, cudnn.enabled
-    return torch.ops.aten._convolution.default(*args, *settings, False)
+    return convolution(*args, *settings, False)
 
 
 def _in_float64(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -114,7 +113,7 @@ def _in_float64(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     wide_args, wide_kwargs = cast((args, kwargs), torch.float32, torch.float64)
     result = func(*wide_args, **wide_kwargs)
-    if not func._schema.is_mutable:
+    if not schema_of(func).is_mutable:
         return cast(result, torch.float64, torch.float32)
     target = kwargs.get("out", args[0])
     return (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)

@@ -11,15 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from s2fnet.data.classes import CLASS_NAMES
-from s2fnet.data.labelled import Labelled, find_labelled
-from s2fnet.data.splits import asked_for
-from s2fnet.models.calibration import Calibration, Scale
-from s2fnet.models.checkpoint import detector_in, require_unedited, save
+from s2fnet.checkpoints.checkpoint import detector_in, require_unedited, save
+from s2fnet.checkpoints.formats import digest_of
+from s2fnet.data.datasets.classes import CLASS_NAMES
+from s2fnet.data.datasets.labelled import Labelled, find_labelled
+from s2fnet.data.datasets.splits import asked_for
 from s2fnet.models.detector import Detector
-from s2fnet.models.formats import digest_of
 from s2fnet.models.inference import mean_of_draws
-from s2fnet.models.verdicts import Judge, all_but
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.outputs import Output, check_outputs
@@ -33,9 +31,11 @@ from s2fnet.runtime.settings import (
     spelled_out,
 )
 from s2fnet.scoring.files import DEFAULT_SCORING, Scoring, score
-from s2fnet.scoring.fitting import Sample, fewest_images, fit_scale, is_flat
 from s2fnet.scoring.job import scoring_ranks
 from s2fnet.scoring.metrics import Metrics, answer_of, measure
+from s2fnet.verdicts.calibration import Calibration, Scale
+from s2fnet.verdicts.fitting import Sample, fewest_images, fit_scale, is_flat
+from s2fnet.verdicts.judge import Judge, all_but
 
 AS_STORED = "as stored"
 

@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from s2fnet.data.bias import format_bias
-from s2fnet.data.classes import CLASS_NAMES, FAKE, REAL
-from s2fnet.data.labelled import SHARED, Labelled, find_labelled
-from s2fnet.data.splits import asked_for
-from s2fnet.models.verdicts import Judge
+from s2fnet.data.datasets.bias import format_bias
+from s2fnet.data.datasets.classes import CLASS_NAMES, FAKE, REAL
+from s2fnet.data.datasets.labelled import SHARED, Labelled, find_labelled
+from s2fnet.data.datasets.splits import asked_for
 from s2fnet.runtime.files import atomic_write
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.outputs import Output, check_outputs
@@ -26,6 +25,7 @@ from s2fnet.scoring.files import DEFAULT_SCORING, Scoring
 from s2fnet.scoring.job import Job, scoring_ranks
 from s2fnet.scoring.metrics import NO_ANSWER, Metrics, answer_of, average, measure
 from s2fnet.scoring.sheets import Row, Sheet, check_table_name
+from s2fnet.verdicts.judge import Judge
 
 _IMAGE_COLUMNS = ("testset", "image", "label", "fake_probability", "prediction", "correct")
 _SUMMARY_COLUMNS = ("testset", "accuracy", "avg precision", "r_acc", "f_acc")

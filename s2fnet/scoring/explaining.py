@@ -9,14 +9,14 @@ import numpy as np
 from torch import Tensor, nn
 
 from s2f_kernels.checks import check_fits
-from s2fnet.data.archives import Reader
-from s2fnet.data.folders import find_images
-from s2fnet.data.images import blamed_on, decode, orientation_of
-from s2fnet.models.checkpoint import detector_in
+from s2fnet.checkpoints.checkpoint import detector_in
+from s2fnet.data.datasets.archives import Reader
+from s2fnet.data.datasets.folders import find_images
+from s2fnet.data.images.decoding import blamed_on, decode, orientation_of
 from s2fnet.models.detector import Detector
-from s2fnet.models.verdicts import Judge, Verdict
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import SEED, PathLike
+from s2fnet.verdicts.judge import Judge, Verdict
 
 _MOST_CELLS = 16  # along the longer side
 _MOST_DRAWS = 8  # of a part, which is small and has neighbours to be averaged with

@@ -1,6 +1,6 @@
 """Feeding files to the scoring loop, for prediction, evaluation, validation and the plots."""
 
-__lazy_modules__ = ["s2fnet.data.degrade"]  # SciPy would delay every other job's start
+__lazy_modules__ = ["s2fnet.data.images.degrade"]  # SciPy would delay every other job's start
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
@@ -10,17 +10,16 @@ import numpy as np
 from torch import Tensor, nn
 
 from s2f_kernels.checks import UnusableImageError
-from s2fnet.data.batch import Batch, Examine, Transform
-from s2fnet.data.degrade import degradation
-from s2fnet.data.draws import repeated
-from s2fnet.data.loader import Batches
-from s2fnet.data.paths import Paths
-from s2fnet.data.workers import Bench
-from s2fnet.models.checkpoint import inside_wrappers
+from s2fnet.checkpoints.checkpoint import inside_wrappers
+from s2fnet.data.datasets.paths import Paths
+from s2fnet.data.images.degrade import degradation
+from s2fnet.data.images.draws import repeated
+from s2fnet.data.loading.batch import Batch, Examine, Transform
+from s2fnet.data.loading.loader import Batches
+from s2fnet.data.loading.workers import Bench
 from s2fnet.models.detector import Detector
 from s2fnet.models.first_batch import check_first_batch
 from s2fnet.models.inference import Output, device_of, infer, logits_of
-from s2fnet.models.verdicts import Judge
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.randomness import seeded
 from s2fnet.runtime.ranks import ALONE, Ranks
@@ -32,6 +31,7 @@ from s2fnet.runtime.settings import (
     require_choice,
     require_seed,
 )
+from s2fnet.verdicts.judge import Judge
 
 _BATCH_SIZES = {"cpu": 8, "cuda": 32}
 

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from s2fnet.data.batch import Batch
-from s2fnet.data.paths import Paths
-from s2fnet.models.checkpoint import inside_wrappers
-from s2fnet.models.formats import digest_of
+from s2fnet.checkpoints.checkpoint import inside_wrappers
+from s2fnet.checkpoints.formats import digest_of
+from s2fnet.data.datasets.paths import Paths
+from s2fnet.data.loading.batch import Batch
 from s2fnet.models.inference import device_of
-from s2fnet.models.verdicts import Judge, Verdict
 from s2fnet.runtime.devices import CPU, made_current, pick_device
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import Monitor
@@ -24,6 +23,7 @@ from s2fnet.runtime.settings import spelled_out
 from s2fnet.scoring.files import Scoring, score, transform_for
 from s2fnet.scoring.ledger import Ledger, Result, begun_on
 from s2fnet.scoring.sheets import Row, Sheet
+from s2fnet.verdicts.judge import Judge, Verdict
 
 
 class Scored(NamedTuple):

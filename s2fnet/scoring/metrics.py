@@ -11,7 +11,7 @@ import rich.style  # noqa: F401  Or sklearn would import it mid-job, and it draw
 from scipy.special import expit
 from sklearn.metrics import auc, average_precision_score, roc_curve
 
-from s2fnet.data.classes import CLASS_NAMES, FAKE, REAL
+from s2fnet.data.datasets.classes import CLASS_NAMES, FAKE, REAL
 from s2fnet.runtime.settings import THRESHOLD
 
 NO_ANSWER = -1

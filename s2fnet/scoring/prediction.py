@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from s2fnet.data.folders import find_images
-from s2fnet.data.paths import Paths
+from s2fnet.data.datasets.folders import find_images
+from s2fnet.data.datasets.paths import Paths
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.outputs import check_outputs
 from s2fnet.runtime.settings import FEW_FILES, PathLike

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from s2fnet.data.archives import archive_stem
-from s2fnet.data.images import SUFFIXES
+from s2fnet.data.datasets.archives import archive_stem
+from s2fnet.data.images.decoding import SUFFIXES
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.outputs import Output
 from s2fnet.runtime.settings import PathLike

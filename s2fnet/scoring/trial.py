@@ -10,8 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from s2f_kernels.selftest import Check
-from s2fnet.data.folders import find_images
-from s2fnet.models.checkpoint import load
+from s2fnet.checkpoints.checkpoint import load
+from s2fnet.data.datasets.folders import find_images
 from s2fnet.runtime.monitor import Monitor
 from s2fnet.scoring.files import Scoring, score
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from s2f_kernels._torch import foreach_copy_, foreach_lerp_
 
 _MOST_OF_THE_RUN = 0.1  # early on, the first weights would outweigh what has been learned
 
@@ -24,13 +25,13 @@ class Average:
         self.others = self.others or [weight.clone() for weight in self.held]
         if average != self.is_shown:
             before = [weight.clone() for weight in self.held]
-            torch._foreach_copy_(self.held, self.others)
+            foreach_copy_(self.held, self.others)
             self.others, self.is_shown = before, average
 
     def update(self) -> None:
         self.steps += 1
         span = min(self.span, max(self.steps * _MOST_OF_THE_RUN, 1))
-        torch._foreach_lerp_(self.others, self.held, 1 / span)
+        foreach_lerp_(self.others, self.held, 1 / span)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "weights": self.others}

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from s2fnet.data.images import format_of, open_file, read_header
-from s2fnet.data.labelled import Labelled
+from s2fnet.data.datasets.labelled import Labelled
+from s2fnet.data.images.decoding import format_of, open_file, read_header
 
 _SMALL_SOURCE = 16  # a smaller one is drawn no more often per image, or it would be memorised
 _SIDES = (400, 800)  # of the shorter side: small, medium and large images

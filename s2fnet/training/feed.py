@@ -8,12 +8,12 @@ from itertools import takewhile
 import numpy as np
 
 from s2f_kernels.nn import Smash
-from s2fnet.data.batch import Transform
-from s2fnet.data.decoded import Decoded, window
-from s2fnet.data.degrade import augment
-from s2fnet.data.labelled import Labelled
-from s2fnet.data.loader import Batches
-from s2fnet.data.strong import StrongViews
+from s2fnet.data.datasets.labelled import Labelled
+from s2fnet.data.images.augmentation import StrongViews
+from s2fnet.data.images.degrade import augment
+from s2fnet.data.loading.batch import Transform
+from s2fnet.data.loading.decoded import Decoded, window
+from s2fnet.data.loading.loader import Batches
 from s2fnet.runtime.monitor import Monitor
 from s2fnet.runtime.ranks import ALONE, Ranks
 from s2fnet.runtime.settings import require

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from s2fnet.data.archives import is_clutter
-from s2fnet.data.folders import Identity, identity_of, prefix_of
-from s2fnet.data.images import open_file, read_header
-from s2fnet.data.labelled import Labelled
-from s2fnet.data.paths import Paths
+from s2fnet.data.datasets.archives import is_clutter
+from s2fnet.data.datasets.folders import Identity, identity_of, prefix_of
+from s2fnet.data.datasets.labelled import Labelled
+from s2fnet.data.datasets.paths import Paths
+from s2fnet.data.images.decoding import open_file, read_header
 
 _NUMBERED, _GENIMAGE = {"0_real": 0, "1_fake": 1}, {"nature": 0, "ai": 1}
 _SUFFIXES = (

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from s2fnet.models import formats
-from s2fnet.models.stored import naming, read_stored
+from s2fnet.checkpoints import formats
+from s2fnet.checkpoints.stored import naming, read_stored
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.files import atomic_write
 from s2fnet.runtime.settings import PathLike

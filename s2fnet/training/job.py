@@ -10,22 +10,22 @@ import torch
 from torch import nn
 
 from s2f_kernels.choices import kept_in
-from s2fnet.data.batch import Transform
+from s2fnet.checkpoints.formats import config_from
+from s2fnet.data.loading.batch import Transform
 from s2fnet.models.config import ModelFlags
-from s2fnet.models.formats import config_from
 from s2fnet.models.inference import device_of
 from s2fnet.runtime.devices import made_current, pick_device
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.ranks import RankMonitor, join_ranks
 from s2fnet.runtime.settings import CHECKPOINT_SECONDS, PathLike, require
-from s2fnet.training.board import Board, require_tensorboard
 from s2fnet.training.folder import Row, RunFolder
 from s2fnet.training.inputs import announce, find_inputs
 from s2fnet.training.learner import learner_of, own_learner, require_same_model
 from s2fnet.training.recipe import Recipe
 from s2fnet.training.run import Controls, Run
 from s2fnet.training.step import Trainer
+from s2fnet.training.tensorboard import Board, require_tensorboard
 
 _PATHS = ("train_root", "val_root", "pretrained")
 _MAY_CHANGE = ("train_root", "val_root", "epochs")  # the images are held to their fingerprint

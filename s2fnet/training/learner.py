@@ -7,11 +7,11 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from s2fnet.data.batch import Transform
-from s2fnet.models.checkpoint import edit_of, load, save, save_bare
+from s2fnet.checkpoints.checkpoint import edit_of, load, save, save_bare
+from s2fnet.checkpoints.formats import config_from
+from s2fnet.data.loading.batch import Transform
 from s2fnet.models.config import ModelConfig, ModelFlags
 from s2fnet.models.detector import Detector
-from s2fnet.models.formats import config_from
 from s2fnet.models.networks import build
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import require

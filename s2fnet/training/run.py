@@ -11,20 +11,20 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from s2fnet.data.batch import Batch
-from s2fnet.data.workers import WorkerDied
+from s2fnet.data.loading.batch import Batch
+from s2fnet.data.loading.workers import WorkerDied
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.randomness import seeded
 from s2fnet.runtime.ranks import RankMonitor
 from s2fnet.scoring.files import Scoring
-from s2fnet.training.board import Board
 from s2fnet.training.feed import Feed
 from s2fnet.training.folder import Row, RunFolder
 from s2fnet.training.inputs import Inputs
 from s2fnet.training.learner import Learner
-from s2fnet.training.losses import Census, Tally
-from s2fnet.training.statistics import FEWEST_BATCHES, batches_after, statistics_of, whole_batches
+from s2fnet.training.medians import FEWEST_BATCHES, batches_after, statistics_of, whole_batches
 from s2fnet.training.step import Trainer
+from s2fnet.training.tensorboard import Board
+from s2fnet.training.unreadable import Census, Tally
 from s2fnet.training.validation import Validation, is_best
 
 _GPU_STEPS_PER_LOOK = 25  # reading the loss makes the host wait for the GPU

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from s2f_kernels._torch import foreach_mul_, foreach_sub_
+
 _MOMENTUM, _MEMORY, _EPSILON = 0.95, 0.99, 1e-8
 _STEPS_PER_TURN = 64  # new axes cost a QR decomposition per side, about a small model's step
 _LONGEST_SIDE = 2048  # its axes take 32 MB; a larger layer gets plain AdamW
@@ -39,7 +41,7 @@ class Soap(torch.optim.Optimizer):
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
             if convs := [weight for weight in weights if weight.ndim == 4]:
-                torch._foreach_mul_(convs, 1 - group["lr"] * group["weight_decay"])
+                foreach_mul_(convs, 1 - group["lr"] * group["weight_decay"])
             for alike in self._by_kind(weights):
                 key = tuple(map(id, alike))
                 bundle = earlier.get(key) or _Bundle(alike, [self.state[w] for w in alike])
@@ -106,7 +108,7 @@ class _Bundle:
         else:
             direction = self._adam(gradient)
         unbiased = (1 - _MEMORY**steps) ** 0.5 / (1 - _MOMENTUM**steps)
-        torch._foreach_sub_(self.weights, _parts(direction, self.weights), alpha=lr * unbiased)
+        foreach_sub_(self.weights, _parts(direction, self.weights), alpha=lr * unbiased)
 
     def _adam(self, gradient: Tensor) -> Tensor:
         """Overwrites the gradient."""

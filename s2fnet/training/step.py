@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from s2fnet.data.batch import Transform
-from s2fnet.models.checkpoint import detector_in
+from s2fnet.checkpoints.checkpoint import detector_in
+from s2fnet.data.loading.batch import Transform
 from s2fnet.models.first_batch import check_first_batch
 from s2fnet.models.inference import logits_of, runs_fused
 from s2fnet.runtime.precision import autocast, float32_mode
@@ -18,9 +18,9 @@ from s2fnet.scoring.files import transform_for
 from s2fnet.training.adam import Adam
 from s2fnet.training.average import Average
 from s2fnet.training.learner import bare
+from s2fnet.training.medians import learning_norms, set_median_statistics
 from s2fnet.training.recipe import Recipe
 from s2fnet.training.soap import Soap
-from s2fnet.training.statistics import learning_norms, set_median_statistics
 
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {"adam": Adam, "soap": Soap}
 

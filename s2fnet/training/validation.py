@@ -7,12 +7,12 @@ from contextlib import closing, contextmanager
 import numpy as np
 from torch import nn
 
-from s2fnet.data.labelled import Labelled
+from s2fnet.data.datasets.labelled import Labelled
 from s2fnet.runtime.ranks import RankMonitor
 from s2fnet.scoring.files import Scoring, score
 from s2fnet.scoring.metrics import measure
 from s2fnet.training.folder import Row
-from s2fnet.training.losses import require_usable
+from s2fnet.training.unreadable import require_usable
 
 
 class Validation:

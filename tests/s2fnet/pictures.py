@@ -15,7 +15,7 @@ from PIL import Image
 from torch.optim.swa_utils import update_bn
 
 from s2fnet import Monitor, S2FNet
-from s2fnet.models.calibration import Calibration, Scale
+from s2fnet.verdicts.calibration import Calibration, Scale
 
 
 def noise(seed=0, height=40, width=48, channels=3):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from s2f_kernels._torch import process_group
 from s2f_kernels.ops.batch_norm.op import batch_norm, batch_norm_backward, frozen_batch_norm
 from s2f_kernels.ops.fused_pass.layers import LOADED, PARAMETERS, POOLED, Layer, Plan, Record
 from s2f_kernels.ops.gate.op import gate, gate_backward
@@ -61,7 +62,7 @@ def forward(plan: Plan, x: Tensor, keep: bool) -> tuple[Tensor, list[Record]]:
 
 
 def summed_over_ranks(local: Tensor, group: str) -> Tensor:
-    dist.all_reduce(local, group=dist.distributed_c10d._resolve_process_group(group))  # type: ignore[arg-type]
+    dist.all_reduce(local, group=process_group(group))
     return local
 
 

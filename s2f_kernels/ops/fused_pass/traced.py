@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from s2f_kernels._torch import is_recording
 from s2f_kernels.ops.batch_norm.reference import Norm
 from s2f_kernels.ops.dispatch import differentiate, operator, or_none, refuse_derivative
 from s2f_kernels.ops.flops import conv_flops, count_as
@@ -46,8 +47,7 @@ _LAYOUT = 1
 def is_traced(x: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return True
-    modes, keys = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey
-    return type(x) is not Tensor or modes(keys.PROXY) is not None or modes(keys.FAKE) is not None
+    return type(x) is not Tensor or is_recording()
 
 
 def fused_pass(plan: Plan, x: Tensor, keep: bool) -> Tensor:

@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from s2f_kernels._torch import convolution
 from s2f_kernels.ops.norm_relu import triton as norm_relu
 from s2f_kernels.ops.norm_relu.triton import TILE, own_tile, tile_counts
 from s2f_kernels.ops.operands import Activated, OutputGradient, empty_channels_last
@@ -89,7 +90,7 @@ def forward(
     cudnn = torch.backends.cudnn
     settings = cudnn.benchmark, True, cudnn.enabled, allows_tf32()
     # Unlike conv2d, this is told for one call to be deterministic, and whether to use TF32.
-    y = torch._convolution(
+    y = convolution(
         _activate(sources, dtype), _for_cudnn(weight, dtype), None, *_GEOMETRY, *settings
     )
     y = _for_cudnn(y, dtype)

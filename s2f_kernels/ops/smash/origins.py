@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from s2f_kernels._torch import assert_async
 from s2f_kernels.checks import check_fits, check_positive
 
 
@@ -38,7 +39,7 @@ def check_inside(origins: Tensor, sizes: list[tuple[int, int]], patch: int) -> N
     limits = torch.tensor(sizes, device=origins.device).view(-1, 1, 2) - patch
     outside = ((origins < 0) | (origins > limits)).any(dim=2)
     if not origins.is_cpu or torch.compiler.is_compiling():
-        torch._assert_async(~outside.any(), "origins must lie inside their image")
+        assert_async(~outside.any(), "origins must lie inside their image")
     elif outside.any():
         image, n = outside.nonzero()[0].tolist()
         raise ValueError(

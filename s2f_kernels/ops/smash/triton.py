@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from s2f_kernels._torch import assert_async
 from s2f_kernels.ops.smash.arguments import sizes_of
 from s2f_kernels.ops.smash.origins import check_inside
 from s2f_kernels.ops.tiles import NO_SPILLS, launch, peel
@@ -156,7 +157,7 @@ def _score(batches: list[Tensor], origins: Tensor, patch: int) -> tuple[Any, ...
     common = first, layout, table, origins, origins.stride(), origins.shape[1], tiles, scores
     launch(patch_score_kernel, scores.numel(), first, *common, all_inside, PATCH=patch, **NO_SPILLS)
     if all_inside is not None:
-        torch._assert_async(all_inside, "origins must lie inside their image")
+        assert_async(all_inside, "origins must lie inside their image")
     return common
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from s2f_kernels._torch import constant_under_compile
 from s2f_kernels.ops.dispatch import (
-    constant_under_compile,
     differentiate,
     family,
     has_kernel,

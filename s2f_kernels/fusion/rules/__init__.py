@@ -1,0 +1,1 @@
+"""Recognises the calls that our kernels can stand in for."""

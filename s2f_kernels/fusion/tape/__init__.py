@@ -1,0 +1,1 @@
+"""Puts calls off, and runs them when their results are needed."""

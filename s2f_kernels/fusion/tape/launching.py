@@ -1,0 +1,138 @@
+"""Runs one step, on our kernels if it is theirs."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from s2f_kernels import srm, srm_conv
+from s2f_kernels.fused import (
+    LOADED,
+    POOLED,
+    WRITTEN,
+    Gate,
+    Layer,
+    Norm,
+    fused_layers,
+    weighted_energy,
+)
+from s2f_kernels.fusion.rules.layers import Residuals
+from s2f_kernels.fusion.rules.lfa import Spectrum
+from s2f_kernels.fusion.rules.planes import Index, picked
+from s2f_kernels.fusion.tape.nodes import Kind, Node
+from s2f_kernels.fusion.tape.runs import Found, Stem, Step
+
+
+def run(step: Step) -> Tensor:
+    node = step.node
+    if step.layers:
+        return _run_layers(step)
+    if step.stem is not None:
+        weight, bias = picked(node.inputs[1], step.stem.channels, 1), node.inputs[2]
+        return srm_conv(_pixels(step.stem), weight, bias)
+    if step.is_energy:
+        return _energy(node)
+    if step.is_srm:
+        return srm(_planes(node.meaning)[:, None]).view(node.shape)
+    inputs = [_value(x) for x in node.inputs]
+    if node.kind is Kind.NORM and node.meaning.training:
+        return node.call(*inputs, *node.meaning[:2], momentum=node.meaning.momentum)
+    return node.call(*inputs)
+
+
+def _value(x: Any) -> Any:
+    return x.value if isinstance(x, Node) else x
+
+
+def _planes(residuals: Residuals) -> Tensor:
+    """[N,H,W]. The same 30 filters on each of several channels see only their sum."""
+    planes = [x.sum(1) if residuals.summed else x.flatten(0, 1) for x in residuals.sources]
+    return planes[0] if len(planes) == 1 else torch.cat(planes)
+
+
+def _pixels(stem: Stem) -> Tensor:
+    with stem.residuals.modes.restored():
+        return picked(_planes(stem.residuals.meaning), stem.planes).unflatten(0, stem.planes.shape)
+
+
+def _run_layers(step: Step) -> Tensor:
+    views = [_pixels(found.stem) for found in step.layers if found.stem]
+    layers = [
+        _layer(found, view, found is step.layers[-1]) for view, found in enumerate(step.layers)
+    ]
+    if step.join is not None and step.join.meaning == "difference":
+        layers[2] = layers[2].subtracting()
+    if len(views) > 1:
+        x = torch.stack(views, dim=1)
+    else:
+        x = views[0][:, None] if views else _value(step.needs[0])
+    planar = step.node.meta.is_contiguous()
+    return fused_layers(layers, x, step.layers[0].conv.dtype, planar)
+
+
+def _layer(found: Found, view: int, is_last: bool) -> Layer:
+    (_, weight, conv_bias), statistics = found.conv.inputs, found.norm.meaning
+    vectors = [conv_bias if conv_bias is None else conv_bias.contiguous(), *found.norm.inputs[1:3]]
+    # The module has counted this batch already, so the kernel gets a counter of no consequence.
+    tracks = statistics.training and statistics.mean is not None
+    counter = weight.new_empty((), dtype=torch.int64) if tracks else None
+    norm = Norm._make([*vectors, *statistics[:2], counter, statistics.eps, statistics.momentum])
+    return Layer(
+        picked(weight, found.stem.channels, 1) if found.stem else weight,
+        norm,
+        _gate(found.gain, *found.conv.shape[:2]) if found.gain else None,
+        view if found.stem else None,
+        *found.bounds,
+        not statistics.training,
+        statistics.group,
+        POOLED if found.pooled else WRITTEN if is_last else LOADED,
+        squashed=True,
+        mixes=bool(statistics.group),
+    )
+
+
+def _gate(node: Node, batch: int, channels: int) -> Gate:
+    gain, spectrum = node.meaning, node.meaning.spectrum
+    paper, scale, groups = gain.squash == "relu", gain.scale, channels // gain.run
+    mask = _bin_weights(spectrum, channels, gain.run if paper else None)
+    if paper:
+        scale *= gain.run * mask[0].numel()  # the kernel divides by it
+    if gain.factor is None:
+        weight = mask.new_ones(groups)
+    else:
+        index = np.empty(batch * groups, int)
+        index[gain.places.ravel()] = gain.factor.places.ravel()
+        weight = picked(gain.factor.tensor.flatten(), index[:groups])
+    weight = weight if math.isclose(scale, 1) else weight.float() * scale
+    return Gate(mask, weight.contiguous(), "paper" if paper else "release")
+
+
+def _bin_weights(spectrum: Spectrum, channels: int, run: int | None = None) -> Tensor:
+    """[G,H,W] for the shifted spectrum, where each serves `run` channels in turn."""
+    factor, size = spectrum.factor, spectrum.source.shape[-2:]
+    if factor is None:
+        shape = channels // (run or channels), *size
+        return torch.ones(shape, dtype=torch.float32, device=spectrum.source.device)
+    index = factor.places.ravel()[:channels]
+    weights = picked(factor.tensor.reshape(-1, *size), index[:: run or _longest_run(index)]).float()
+    weights = weights.abs() if factor.absolute else weights
+    return weights if factor.shifted else torch.fft.fftshift(weights, (-2, -1))
+
+
+def _longest_run(index: Index) -> int:
+    return math.gcd(len(index), *(np.flatnonzero(np.diff(index)) + 1).tolist())
+
+
+def _energy(node: Node) -> Tensor:
+    gain, spectrum = node.meaning, node.meaning.spectrum
+    source, index = _value(spectrum.source), spectrum.places
+    batch = len(index) if index.ndim > 1 else 1
+    if spectrum.factor is not None and (spectrum.factor.places != spectrum.factor.places[:1]).any():
+        batch = 1
+    planes = picked(source.reshape(-1, *source.shape[-2:]), index).unflatten(0, (batch, -1))
+    with torch.autocast(node.device.type, enabled=False):
+        energy = weighted_energy(planes.contiguous(), _bin_weights(spectrum, planes.shape[1]))
+    energy = energy.reshape(-1, gain.run).sum(1) if gain.run > 1 else energy
+    return (energy * gain.scale).reshape(node.shape)

@@ -1,0 +1,130 @@
+"""`load` and `save`."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from s2fnet.checkpoints import formats
+from s2fnet.checkpoints.public import public_content, restore_public
+from s2fnet.checkpoints.restore import check_finite, restore
+from s2fnet.checkpoints.stored import naming, read_stored
+from s2fnet.models.detector import Detector
+from s2fnet.models.edits import first_edit, outline_of
+from s2fnet.runtime.errors import InputError
+from s2fnet.runtime.files import atomic_write
+from s2fnet.runtime.settings import PathLike
+
+BUILTIN = Path(__file__).with_name("builtin.safetensors")
+
+_PTH_SUFFIXES = (".pth", ".pt")
+_WRAPPED_AS = (["module"], ["_orig_mod"])
+_INSTEAD = "torch.save(model.state_dict(), path)"
+
+
+def load(path: PathLike | None = None, fused: bool = True) -> Detector:
+    """The model in a checkpoint, in float32, on the CPU and in eval mode. No stored code runs.
+
+    Without a path it is the built-in detector. A file that cannot be opened raises OSError, and
+    any other fault ValueError.
+    """
+    path = BUILTIN if path is None else path
+    with naming(path):
+        content, metadata = read_stored(path)
+        if formats.is_bare(content, metadata):
+            raise InputError(
+                "the weights of a module of your own, or of an edited model, and nothing says what "
+                "network they are for: build it, and call its load_state_dict with "
+                "safetensors.torch.load_file of the run's model file"
+            )
+        if "format_version" in metadata:
+            config, calibration = formats.checkpoint_settings(metadata, content)
+            model = restore(config, content, fused)
+            model.calibration = calibration
+        elif formats.is_training_state(content):
+            state = formats.current_training_state(content)
+            model = restore(formats.config_from(state["config"]), state["trainer"]["model"], fused)
+        else:
+            model = restore_public(content, fused)
+        check_finite(model)
+        return model.eval()
+
+
+def save(model: nn.Module, path: PathLike) -> None:
+    """Writes a model, bare or inside DDP or torch.compile, as `.safetensors` or `.pth`.
+
+    A `.pth` is for the authors' own code, so it needs PatchCraft or the `release` variant. What
+    `load` would refuse, or bring back as another model, raises and leaves the old file as it is.
+    """
+    detector, suffix = _unwrapped(model), Path(path).suffix.lower()
+    config, calibration, state = detector.config, detector.calibration, _copy_of_weights(detector)
+    with naming(path):
+        if suffix not in (".safetensors", *_PTH_SUFFIXES):
+            raise InputError("the name must end in .safetensors or .pth")
+        require_unedited(detector)
+        if suffix in _PTH_SUFFIXES and (calibration or config.draws > 1):
+            raise InputError(
+                "a .pth has no place for draws or a calibration, so it would give other scores. "
+                "Save it as .safetensors, or first set model.calibration = None and "
+                "model.config = dataclasses.replace(model.config, draws=1)"
+            )
+        check_finite(restore(config, state))  # in float32, as `load` would
+        public = public_content(config, state) if suffix in _PTH_SUFFIXES else None
+    with atomic_write(path) as draft, draft.open("wb") as file:
+        if public is None:
+            file.write(formats.checkpoint_bytes(config, calibration, state))
+        else:
+            torch.save(public, file)
+
+
+def save_bare(model: nn.Module, path: PathLike) -> None:
+    """Writes any module's state dict as safetensors, marked so that `load` refuses it."""
+    with atomic_write(path) as draft:
+        draft.write_bytes(formats.bare_bytes(_copy_of_weights(model)))
+
+
+def edit_of(model: Detector) -> str | None:
+    """Why the model's config and weights would not bring it back, if they would not."""
+    try:
+        stock = restore(model.config, _copy_of_weights(model))
+    except InputError as error:
+        return str(error)
+    return first_edit(model, outline_of(stock))
+
+
+def inside_wrappers(model: nn.Module) -> nn.Module:
+    """One of our models, out of DDP, DataParallel or torch.compile. Any other stays as it is."""
+    inner = model
+    while not isinstance(inner, Detector) and list(inner._modules) in _WRAPPED_AS:
+        inner = next(inner.children())
+    return inner if isinstance(inner, Detector) else model
+
+
+def detector_in(model: nn.Module) -> Detector:
+    if not isinstance(inner := inside_wrappers(model), Detector):
+        raise TypeError(f"model must be one S2FNet or PatchCraft, got {type(inner).__name__}")
+    return inner
+
+
+def _unwrapped(model: nn.Module) -> Detector:
+    try:
+        return detector_in(model)
+    except TypeError as error:
+        raise TypeError(f"{error}: save other models, fused ones too, with {_INSTEAD}") from None
+
+
+def _copy_of_weights(model: nn.Module) -> formats.State:
+    """safetensors takes neither other strides nor tensors that two layers share."""
+    return {
+        key: value.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for key, value in model.state_dict().items()
+        if isinstance(value, torch.Tensor)
+    }
+
+
+def require_unedited(model: Detector) -> None:
+    if edit := edit_of(model):
+        raise InputError(
+            f"this model was edited, and `load` could not bring it back: {edit}. "
+            f"Save it with {_INSTEAD}, and load that into a model with the same edits"
+        )

@@ -1,0 +1,1 @@
+"""Finding the images of a job, with their labels and splits."""

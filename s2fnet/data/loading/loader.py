@@ -1,0 +1,124 @@
+"""Decoding and transforming files in worker processes, while the model computes."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from s2fnet.data.datasets.archives import Reader
+from s2fnet.data.datasets.paths import Entry, Paths
+from s2fnet.data.images.decoding import ImageError, blamed_on, cause_of, decode
+from s2fnet.data.loading.batch import Batch, Skipped, Transform
+from s2fnet.data.loading.decoded import Decoded
+from s2fnet.data.loading.workers import Bench, default_workers, made_by_workers
+from s2fnet.runtime.devices import CPU
+from s2fnet.runtime.randomness import seeded
+from s2fnet.runtime.settings import require
+
+
+@dataclass
+class Batches:
+    """The files `order`, in batches of `size`, each file through all `transforms`.
+
+    A process of a group takes `share` of every batch. Transforms that draw random numbers need a
+    `seed`: their draws then depend on it and the batch alone, and not on the worker.
+    """
+
+    paths: Paths
+    order: np.ndarray | range
+    size: int
+    transforms: Sequence[Transform]
+    seed: tuple[int, ...] = ()
+    share: slice | None = None
+    decoded: Decoded | None = None  # it stands in for the files that it holds
+    _reader: Reader = field(default_factory=Reader, init=False)
+
+    def __post_init__(self) -> None:
+        require(self.size > 0, "batch_size", "positive", self.size)
+
+    def __len__(self) -> int:
+        return -(-len(self.order) // self.size)
+
+    def span(self, number: int) -> np.ndarray:
+        """The files of a batch, over all processes."""
+        return np.asarray(self.order[number * self.size : (number + 1) * self.size])
+
+    def name_of(self, index: int) -> str:
+        return self.paths[index]
+
+    def make(self, number: int, bench: Bench, fatal: Mapping[int, str]) -> Batch:
+        items, indices, formats, skipped = [], [], [], []
+        with seeded(number, *self.seed) if self.seed else nullcontext():
+            for index in self.span(number)[self.share or slice(None)].tolist():
+                entry = self.paths.entry(index)
+                entry = entry._replace(fault=fatal[index]) if index in fatal else entry
+                with bench.reading(index) as make_room:
+                    try:
+                        item, file_format = self._read(index, entry, make_room)
+                    except (ImageError, MemoryError) as error:
+                        skipped.append(Skipped(index, entry.path, cause_of(error)))
+                        continue
+                items.append(item)
+                indices.append(index)
+                formats.append(file_format)
+        return Batch(_stacked(items), indices, formats, skipped)
+
+    def _read(
+        self, index: int, entry: Entry, make_room: Callable[[int], object]
+    ) -> tuple[Tensor, str]:
+        item, file_format = self.decoded.get(index) if self.decoded else None, ""
+        if item is None:
+            try:
+                file = self._reader.open(entry)
+            except OSError as error:
+                raise ImageError(entry.path, cause_of(error)) from error
+            with file:
+                item, file_format = decode(file, entry.path, make_room)
+        with blamed_on(entry.path):
+            for transform in self.transforms:
+                item = transform(item)
+        return item, file_format
+
+    def load(
+        self,
+        workers: int | None,
+        device: torch.device = CPU,
+        numbers: range | None = None,
+        on_death: Callable[[str], None] | None = None,
+    ) -> Generator[Batch, None, None]:
+        """The batches `numbers`, or all, in order and ready to be copied to `device`.
+
+        A worker's death raises WorkerDied, unless `on_death` is there to be told.
+        """
+        workers = default_workers() if workers is None else workers
+        require(workers >= 0, "num_workers", "0 or more", workers)
+        numbers = range(len(self)) if numbers is None else numbers
+        if not workers:
+            with Reader() as self._reader:
+                yield from (self.make(number, Bench(), {}) for number in numbers)
+            return
+        made = made_by_workers(self, numbers, min(workers, len(numbers)), device, on_death)
+        with closing(made):
+            yield from _one_ahead(made) if device.type == "cuda" else made
+
+
+def _stacked(items: list[Tensor]) -> Tensor:
+    kinds = {f"{list(i.shape)}" if isinstance(i, Tensor) else type(i).__name__ for i in items}
+    if len(kinds) > 1 or not all(isinstance(item, Tensor) for item in items):
+        found = " and ".join(sorted(kinds))
+        raise TypeError(f"transform must return tensors of one shape, got {found}")
+    return torch.stack(items) if items else torch.empty(0, device="cpu")
+
+
+def _one_ahead(batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+    """Copying a batch takes about as long as launching a GPU's step, so a thread does it."""
+    batch = next(batches, None)  # forks the workers from the caller's thread
+    with ThreadPoolExecutor(1) as thread:
+        while batch is not None:
+            following = thread.submit(next, batches, None)
+            yield batch
+            batch = following.result()

@@ -1,0 +1,1 @@
+"""From a score to an answer: lost evidence, calibration, and the rule."""
