@@ -23,6 +23,10 @@ convolution = torch._convolution  # it is told for one call whether to use TF32
 foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 foreach_mul_, foreach_sub_ = torch._foreach_mul_, torch._foreach_sub_
 
+# Kinds of layer.
+BatchNorm = nn.modules.batchnorm._BatchNorm
+NORMS_AND_DROPOUTS = nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd
+
 # Nested containers.
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 

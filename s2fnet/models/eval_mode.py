@@ -6,7 +6,7 @@ from types import MethodType
 
 from torch import nn
 
-_FOLLOW_THE_MODE = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd)
+from s2f_kernels._torch import NORMS_AND_DROPOUTS
 
 
 def in_eval_mode[Model: nn.Module](model: Model) -> Model:
@@ -57,5 +57,5 @@ def _is_training(module: nn.Module) -> bool:
 def _hides_its_mode(module: nn.Module) -> bool:
     """Whether a copy could still reach the original's mode, through a closure."""
     return "forward" in vars(module) and any(
-        isinstance(part, _FOLLOW_THE_MODE) for part in module.modules()
+        isinstance(part, NORMS_AND_DROPOUTS) for part in module.modules()
     )

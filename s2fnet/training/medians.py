@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from s2f_kernels._torch import BatchNorm
 from s2fnet.data.loading.loader import Batches
 from s2fnet.models.eval_mode import buffers_kept
 from s2fnet.runtime.ranks import ALONE, Ranks
@@ -36,7 +37,7 @@ def whole_batches(epoch: Batches, count: int) -> Batches:
 
 def learning_norms(model: nn.Module) -> list[Any]:
     """A layer that is frozen, by its mode or by a momentum of 0, keeps its statistics."""
-    norms = (part for part in model.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm))
+    norms = (part for part in model.modules() if isinstance(part, BatchNorm))
     return [n for n in norms if n.training and n.track_running_stats and n.momentum != 0]
 
 
