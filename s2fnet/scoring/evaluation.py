@@ -21,7 +21,7 @@ from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.outputs import Output, check_outputs
 from s2fnet.runtime.settings import PathLike
 from s2fnet.runtime.text import csv_bytes, name_cell, number_cell
-from s2fnet.scoring.files import DEFAULT_SCORING, Scoring
+from s2fnet.scoring.files import DEFAULT_SCORING, Scorer, Scoring
 from s2fnet.scoring.job import Job, scoring_ranks
 from s2fnet.scoring.metrics import NO_ANSWER, Metrics, answer_of, average, measure
 from s2fnet.scoring.sheets import Row, Sheet, check_table_name
@@ -69,6 +69,7 @@ def evaluate(
     resume: bool = False,
     name: str = "S2F-Net",
     threshold: float | None = None,
+    draws: int | None = None,
     scoring: Scoring = DEFAULT_SCORING,
     monitor: Monitor = LOG,
     choose_device: bool = False,
@@ -76,8 +77,8 @@ def evaluate(
     """Measures every set below `data_root`. `output` has a row per image, `summary` per set.
 
     `split` is by default `test`, or else `val`. The images in `real` count with every set. A
-    `threshold` forces the answer to be real or fake. `choose_device` moves the model to where the
-    command would run it without `--device`.
+    `threshold` forces the answer to be real or fake. `draws` overrides the model's number for this
+    call. `choose_device` moves the model to where the command would run it without `--device`.
     """
     sheet, wanted = (
         None if output is None else Sheet(output, _IMAGE_COLUMNS, "eval"),
@@ -94,11 +95,12 @@ def evaluate(
         monitor.note(images.describe(data_root))
         return images
 
-    judge = scoring.judge_for(model, threshold)
+    scorer = Scorer(model, scoring, draws)
+    judge = scorer.judge(threshold)
     if not judge.has_thresholds:  # a benchmark's blank image gets an answer too
         judge = replace(judge, checks=(), threshold=judge.cut)
     with scoring_ranks(scoring) as ranks:
-        job = Job(model, scoring, judge, sheet, resume, ranks, monitor, choose_device)
+        job = Job(scorer, judge, sheet, resume, ranks, monitor, choose_device)
         job.require_one_job(str(data_root), str(real), wanted)
         images = ranks.leader(find)
         with job.placed():

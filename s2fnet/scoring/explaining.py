@@ -1,8 +1,6 @@
 """`explain`: an image's verdict, and what the detector makes of each part of it alone."""
 
 import os
-from copy import copy
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +14,7 @@ from s2fnet.data.images.decoding import blamed_on, decode, orientation_of
 from s2fnet.models.detector import Detector
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import SEED, PathLike
+from s2fnet.scoring.files import with_draws
 from s2fnet.verdicts.judge import Judge, Verdict
 
 _MOST_CELLS = 16  # along the longer side
@@ -35,10 +34,15 @@ class Explanation(NamedTuple):
 
 
 def explain(
-    model: nn.Module, image: PathLike, *, threshold: float | None = None, seed: int = SEED
+    model: nn.Module,
+    image: PathLike,
+    *,
+    threshold: float | None = None,
+    draws: int | None = None,
+    seed: int = SEED,
 ) -> Explanation:
     """The verdict is that of `predict_files`. `image` may lie in an archive."""
-    detector = detector_in(model)
+    detector = with_draws(detector_in(model), draws)
     paths = None if os.path.isdir(image) else find_images(image)  # noqa: PTH112
     if paths is None or len(paths) > 1:
         raise InputError(f"{image}: name one image to explain, not a folder or an archive of many")
@@ -59,9 +63,8 @@ def _heat(model: Detector, pixels: Tensor, seed: int) -> np.ndarray:
     rows, columns = (max(int(length / side), 1) for length in (height, width))
     squares = [(y, x) for y in _pairs(rows) for x in _pairs(columns)]
     parts = [pixels[:, _span(y, rows, height), _span(x, columns, width)] for y, x in squares]
-    quick = copy(model)
     affordable = max(_PART_PIXELS // config.size**2, 1)
-    quick.config = replace(config, draws=min(config.draws, _MOST_DRAWS, affordable))
+    quick = with_draws(model, min(config.draws, _MOST_DRAWS, affordable))
     totals, counts = np.zeros((2, rows, columns))
     for square, part, probability in zip(squares, parts, quick.predict(parts, seed), strict=True):
         if (part != part[:, :1, :1]).any():

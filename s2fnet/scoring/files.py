@@ -4,13 +4,14 @@ __lazy_modules__ = ["s2fnet.data.images.degrade"]  # SciPy would delay every oth
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
-from dataclasses import KW_ONLY, dataclass, field
+from copy import copy
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 import numpy as np
 from torch import Tensor, nn
 
 from s2f_kernels.checks import UnusableImageError
-from s2fnet.checkpoints.checkpoint import inside_wrappers
+from s2fnet.checkpoints.checkpoint import detector_in, inside_wrappers
 from s2fnet.data.datasets.paths import Paths
 from s2fnet.data.images.degrade import degradation
 from s2fnet.data.images.draws import repeated
@@ -63,25 +64,38 @@ class Scoring:
         if self.degrade is not None:
             parse_degradation(self.degrade)
 
-    def batch_size_for(self, model: nn.Module) -> int:
-        wanted = self.batch_size or _BATCH_SIZES.get(device_of(model).type, 8)
-        detector = self._detector_in(model)
-        return detector.config.images_per_batch(wanted) if detector else wanted
-
-    def draws_for(self, model: nn.Module) -> int:
-        return detector.config.draws if (detector := self._detector_in(model)) else 1
-
-    def judge_for(self, model: nn.Module, threshold: float | None) -> Judge:
-        detector = self._detector_in(model)
-        return detector.judge(threshold) if detector else Judge(threshold=threshold)
-
-    def _detector_in(self, model: nn.Module) -> Detector | None:
-        """A model's draws and calibration are for its own views, and not for a `transform`'s."""
-        inner = inside_wrappers(model)
-        return inner if isinstance(inner, Detector) and self.transform is None else None
-
 
 DEFAULT_SCORING = Scoring()
+
+
+def with_draws(model: Detector, draws: int | None) -> Detector:
+    """A copy that shares the layers, so that the caller's model keeps its own number."""
+    twin = copy(model)
+    twin.config = model.config if draws is None else replace(model.config, draws=draws)
+    return twin
+
+
+class Scorer:
+    """A model, and what its own settings and the caller's come to."""
+
+    def __init__(
+        self, model: nn.Module, scoring: Scoring = DEFAULT_SCORING, draws: int | None = None
+    ) -> None:
+        self.model, self.scoring = model, scoring
+        self.transform = transform_for(model, scoring.transform, scoring.seed)
+        # A model's draws and calibration are for its own views, and not for a `transform`'s.
+        has_own = scoring.transform is None
+        require(has_own or draws in (None, 1), "draws", "1 with a transform of your own", draws)
+        self._detector = with_draws(detector_in(model), draws) if has_own else None
+        self.draws = self._detector.config.draws if self._detector else 1
+
+    @property
+    def batch_size(self) -> int:
+        wanted = self.scoring.batch_size or _BATCH_SIZES.get(device_of(self.model).type, 8)
+        return self._detector.config.images_per_batch(wanted) if self._detector else wanted
+
+    def judge(self, threshold: float | None) -> Judge:
+        return self._detector.judge(threshold) if self._detector else Judge(threshold=threshold)
 
 
 def transform_for(model: nn.Module, own: Transform | None, seed: int | None = None) -> Transform:
@@ -138,6 +152,7 @@ def score(
     ranks: Ranks = ALONE,
     examine: Examine | None = None,
     each_draw: bool = False,
+    draws: int | None = None,
 ) -> Generator[Batch, None, None]:
     """Batches whose `data` are float64 logits [B] on the CPU, or else what `output` returns.
 
@@ -145,9 +160,9 @@ def score(
     several times need `check` only its first batch. `examine` sees each image as degraded. The
     model's draws are averaged, unless `each_draw` is set, and are not calibrated.
     """
-    device, size = device_of(model), scoring.batch_size_for(model)
-    draws, single = scoring.draws_for(model), transform_for(model, scoring.transform, scoring.seed)
-    examiner = _Examiner(repeated(single, draws), examine)
+    scorer = Scorer(model, scoring, draws)
+    device, size, draws = device_of(model), scorer.batch_size, scorer.draws
+    examiner = _Examiner(repeated(scorer.transform, draws), examine)
     order = range(len(paths)) if order is None else order
     transforms: list[Transform] = [examiner]
     if scoring.degrade:

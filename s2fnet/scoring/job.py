@@ -20,7 +20,7 @@ from s2fnet.runtime.monitor import Monitor
 from s2fnet.runtime.outputs import is_stream
 from s2fnet.runtime.ranks import ALONE, Ranks, join_ranks
 from s2fnet.runtime.settings import spelled_out
-from s2fnet.scoring.files import Scoring, score, transform_for
+from s2fnet.scoring.files import Scorer, Scoring, score, transform_for
 from s2fnet.scoring.ledger import Ledger, Result, begun_on
 from s2fnet.scoring.sheets import Row, Sheet
 from s2fnet.verdicts.judge import Judge, Verdict
@@ -55,8 +55,7 @@ class _OnlyWarnings(Monitor):
 class Job:
     """Every process gets every result, and the first alone writes and reports them."""
 
-    model: nn.Module
-    scoring: Scoring
+    scorer: Scorer
     judge: Judge
     sheet: Sheet | None
     resume: bool
@@ -65,13 +64,13 @@ class Job:
     chooses_device: bool = False
 
     def __post_init__(self) -> None:
-        transform_for(self.model, self.scoring.transform)
+        self.model, self.scoring = self.scorer.model, self.scorer.scoring
         if self.resume and (self.sheet is None or is_stream(self.sheet.path)):
             raise InputError("--resume needs an --output that is a file, to go on with")
 
     def require_one_job(self, *arguments: object) -> None:
         if self.ranks.size > 1:
-            batch, output = self.scoring.batch_size_for(self.model), self.sheet and self.sheet.path
+            batch, output = self.scorer.batch_size, self.sheet and self.sheet.path
             self.ranks.require_agreement(
                 (self._settings(), batch, self.chooses_device, repr(arguments), str(output)),
                 "torchrun's processes were given different weights, paths or settings. To score "
@@ -124,7 +123,16 @@ class Job:
                 self.monitor.begin(task, len(paths), done)
             order, monitor = range(done, len(paths)), _OnlyWarnings(self.monitor)
             model, doubt = self.model, self.judge.doubt
-            batches = score(model, paths, self.scoring, monitor, order, ranks=ranks, examine=doubt)
+            batches = score(
+                model,
+                paths,
+                self.scoring,
+                monitor,
+                order,
+                ranks=ranks,
+                examine=doubt,
+                draws=self.scorer.draws,
+            )
             with closing(batches):
                 while done < len(paths):
                     shares = ranks.each(lambda: _results_of(next(batches, None), self.judge))
@@ -162,13 +170,13 @@ class Job:
             "weights": digest_of([type(part).__name__ for part in model.modules()], tensors),
             "patches": repr(transform) if isinstance(transform, nn.Module) else own_name,
             "seed": int(scoring.seed),
-            "draws": scoring.draws_for(model),
+            "draws": self.scorer.draws,
             "calibration": judge.scale and [astuple(judge.scale), judge.checks],
             "threshold": None if judge.has_thresholds else float(judge.cut),
             "precision": scoring.precision,
             "degrade": scoring.degrade and spelled_out(scoring.degrade),
             "device": device.type,
-            "batch_size": None if device.type == "cpu" else scoring.batch_size_for(model),
+            "batch_size": None if device.type == "cpu" else self.scorer.batch_size,
         }
 
 

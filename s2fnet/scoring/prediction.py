@@ -10,7 +10,7 @@ from s2fnet.data.datasets.paths import Paths
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.outputs import check_outputs
 from s2fnet.runtime.settings import FEW_FILES, PathLike
-from s2fnet.scoring.files import DEFAULT_SCORING, Scoring
+from s2fnet.scoring.files import DEFAULT_SCORING, Scorer, Scoring
 from s2fnet.scoring.job import Job, scoring_ranks
 from s2fnet.scoring.sheets import Sheet
 
@@ -34,6 +34,7 @@ def predict_files(
     output: PathLike | None = None,
     resume: bool = False,
     threshold: float | None = None,
+    draws: int | None = None,
     scoring: Scoring = DEFAULT_SCORING,
     monitor: Monitor = LOG,
     choose_device: bool = False,
@@ -42,8 +43,8 @@ def predict_files(
 
     `files_from` is a text file of paths, or "-" for standard input. A file that cannot be scored
     goes to `monitor.skip`. With `resume`, what an earlier run scored is yielded first. A
-    `threshold` forces the answer to be real or fake. `choose_device` moves the model to where the
-    command would run it without `--device`.
+    `threshold` forces the answer to be real or fake. `draws` overrides the model's number for this
+    call. `choose_device` moves the model to where the command would run it without `--device`.
     """
     sheet = None if output is None else Sheet(output, Prediction._fields, "predict")
 
@@ -52,8 +53,8 @@ def predict_files(
         return find_images(*inputs, files_from=files_from)
 
     with scoring_ranks(scoring) as ranks:
-        judge = scoring.judge_for(model, threshold)
-        job = Job(model, scoring, judge, sheet, resume, ranks, monitor, choose_device)
+        scorer = Scorer(model, scoring, draws)
+        job = Job(scorer, scorer.judge(threshold), sheet, resume, ranks, monitor, choose_device)
         job.require_one_job(*map(str, inputs), str(files_from))
         paths = ranks.leader(find)
         with job.placed(is_brief=len(paths) <= FEW_FILES):

@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 
 from s2f_kernels import reference, sample_origins
 from s2f_kernels.nn import Smash
-from s2fnet import ModelConfig, Scoring, load, predict_files, read_image, train
+from s2fnet import ModelConfig, Scoring, evaluate, explain, load, predict_files, read_image, train
 from s2fnet.data.datasets.folders import find_images
 from s2fnet.data.images.draws import Draws
 from s2fnet.data.loading.batch import Batch
 from s2fnet.models import inference
 from s2fnet.scoring.files import score
+from s2fnet.verdicts.calibration import Calibration, Scale
 from tests.backends import REAL, on
 from tests.s2fnet.pictures import lively_model, noise, write_image, write_set
 
@@ -39,6 +40,39 @@ def test_a_score_is_the_mean_logit(tmp_path, device):
     expected = pytest.approx(logits.mean().sigmoid().item(), abs=1e-4)
     assert model.predict(path).item() == expected
     assert next(predict_files(model, path)).fake_probability == expected
+
+
+@pytest.mark.filterwarnings("error:the model has changed")
+def test_the_functions_take_draws_and_leave_the_model_its_own(tmp_path):
+    model, root = lively_model(16, grid=2, draws=2), write_set(tmp_path / "data")
+    scales = (Scale(1, 1, 0, 0.5, 0.5), Scale(4, 3, 1, 0.5, 0.5))
+    model.calibration = Calibration(scales, 0.05)
+
+    def results(**draws):
+        here, output = Scoring(num_workers=0), tmp_path / "rows.jsonl"
+        evaluate(model, root, output=output, scoring=here, **draws)
+        explanation = explain(model, root / "0_real/00.png", **draws)
+        predictions = [*predict_files(model, root, scoring=here, **draws)]
+        return predictions, output.read_text(), explanation.verdict, explanation.heat.tolist()
+
+    own, asked = results(), results(draws=5)
+    assert model.config.draws == 2
+    model.config = replace(model.config, draws=5)
+    assert asked == results()
+    assert all(one != other for one, other in zip(own, asked, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("draws", "transform", "message"),
+    [
+        (0, None, "a positive"),
+        (2000, None, "at most 1024"),
+        (2, Smash(8, 2, 8), "1 with a transform"),
+    ],
+)
+def test_draws_that_cannot_be_had_are_refused(tmp_path, draws, transform, message):
+    with pytest.raises(ValueError, match=f"draws must be {message}"):
+        evaluate(lively_model(16), tmp_path, draws=draws, scoring=Scoring(transform=transform))
 
 
 def test_it_depends_on_no_batch_worker_or_pass(tmp_path, monkeypatch):
