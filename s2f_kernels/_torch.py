@@ -27,6 +27,9 @@ foreach_mul_, foreach_sub_ = torch._foreach_mul_, torch._foreach_sub_
 BatchNorm = nn.modules.batchnorm._BatchNorm
 NORMS_AND_DROPOUTS = nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd
 
+# Entries of a module's __dict__, and the name of the child in torch.compile's wrapper.
+CHILDREN, COMPILED_CALL, COMPILED_CHILD = "_modules", "_compiled_call_impl", "_orig_mod"
+
 # Nested containers.
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 

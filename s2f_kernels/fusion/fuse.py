@@ -15,6 +15,7 @@ from torch import nn
 from s2f_kernels.fusion.boundaries import needs_no_tape
 from s2f_kernels.fusion.graphs import compiled, tensors_of
 from s2f_kernels.fusion.watching import Experience, warn_of_no_match, watched
+from s2f_kernels.modules import unwrapped
 from s2fnet.models.detector import Detector
 from s2fnet.models.layouts import layout_of
 from s2fnet.models.pixels import Normalising, views_among
@@ -57,10 +58,7 @@ def check_model(model: Any) -> None:
 
 def _entries(module: nn.Module) -> list[Any]:
     """The modules whose forward a program calls."""
-    wraps = (
-        isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-        or "_orig_mod" in module._modules
-    )
+    wraps = unwrapped(module) is not module
     own = [] if wraps or type(module).forward is nn.Module.forward else [module]
     if own and not hasattr(module, "training_step"):  # Lightning's, which may call its children
         return own

@@ -5,7 +5,7 @@ import math
 import sys
 from dataclasses import dataclass, field
 from functools import partial
-from types import FrameType, MethodType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from s2f_kernels.fusion.tape.lazy import tensors_in
 from s2f_kernels.fusion.tape.runs import Found, Step
 from s2f_kernels.fusion.tape.tape import Lessons, Tape
 from s2f_kernels.fusion.watching import can_watch, under
+from s2f_kernels.modules import twin_of
 from s2fnet.models.detector import Detector
 
 
@@ -49,7 +50,7 @@ def fusion_report(model: nn.Module, example: Any) -> FusionReport:
         reason = "no kernels serve this device or dtype, or there is a hook on all modules"
         return FusionReport([], [f"model: {reason}"])
     for _ in range(2):  # the second call is like all later ones
-        twin = _twin(model, {})
+        twin = _scratch_copy(model)
         tape = _Reporting(lessons, twin)
         with torch.random.fork_rng({x.device for x in tensors if x.is_cuda}):
             forward = partial(with_pixels, twin, twin.forward, args, {})
@@ -60,35 +61,15 @@ def fusion_report(model: nn.Module, example: Any) -> FusionReport:
     return FusionReport(tape.report.fused, list(dict.fromkeys(tape.report.near_misses)))
 
 
-def _twin(module: Any, twins: dict[int, Any]) -> Any:
-    """Shares parameters and hooks. deepcopy would refuse a model that holds a lock or a graph."""
-    if module is None:
-        return None
-    if id(module) not in twins:
-        twin = twins[id(module)] = object.__new__(type(module))
-        for name, value in vars(module).items():
-            vars(twin)[name] = _rebound(value, module, twin)
-        twin._buffers.update(
-            {
-                k: v.detach().clone().requires_grad_(v.requires_grad)
-                for k, v in module._buffers.items()
-                if v is not None
-            }
-        )
-        twin._modules.update({k: _twin(child, twins) for k, child in module._modules.items()})
-    return twins[id(module)]
-
-
-def _rebound(value: Any, module: nn.Module, twin: nn.Module) -> Any:
-    if value is module:
-        return twin
-    if isinstance(value, MethodType) and value.__self__ is module:
-        return MethodType(value.__func__, twin)
-    if isinstance(value, partial):
-        return partial(
-            value.func, *(_rebound(x, module, twin) for x in value.args), **value.keywords
-        )
-    return copy.copy(value) if isinstance(value, dict | list | set) else value
+def _scratch_copy(model: nn.Module) -> nn.Module:
+    """A twin with its own buffers and containers, so that a call leaves the model as it was."""
+    twin = twin_of(model)
+    for module in twin.modules():
+        own = vars(module)
+        own.update({k: copy.copy(v) for k, v in own.items() if isinstance(v, dict | list | set)})
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            setattr(module, name, buffer.detach().clone().requires_grad_(buffer.requires_grad))
+    return twin
 
 
 class _Reporting(Tape):

@@ -9,7 +9,7 @@ from s2fnet.checkpoints import formats
 from s2fnet.checkpoints.public import public_content, restore_public
 from s2fnet.checkpoints.restore import check_finite, restore
 from s2fnet.checkpoints.stored import naming, read_stored
-from s2fnet.models.detector import Detector
+from s2fnet.models.detector import Detector, detector_in
 from s2fnet.models.edits import first_edit, outline_of
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.files import atomic_write
@@ -18,7 +18,6 @@ from s2fnet.runtime.settings import PathLike
 BUILTIN = Path(__file__).with_name("builtin.safetensors")
 
 _PTH_SUFFIXES = (".pth", ".pt")
-_WRAPPED_AS = (["module"], ["_orig_mod"])
 _INSTEAD = "torch.save(model.state_dict(), path)"
 
 
@@ -90,20 +89,6 @@ def edit_of(model: Detector) -> str | None:
     except InputError as error:
         return str(error)
     return first_edit(model, outline_of(stock))
-
-
-def inside_wrappers(model: nn.Module) -> nn.Module:
-    """One of our models, out of DDP, DataParallel or torch.compile. Any other stays as it is."""
-    inner = model
-    while not isinstance(inner, Detector) and list(inner._modules) in _WRAPPED_AS:
-        inner = next(inner.children())
-    return inner if isinstance(inner, Detector) else model
-
-
-def detector_in(model: nn.Module) -> Detector:
-    if not isinstance(inner := inside_wrappers(model), Detector):
-        raise TypeError(f"model must be one S2FNet or PatchCraft, got {type(inner).__name__}")
-    return inner
 
 
 def _unwrapped(model: nn.Module) -> Detector:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from s2f_kernels._torch import COMPILED_CHILD
 from s2f_kernels.reference import SRM_WEIGHT
 from s2fnet.checkpoints.formats import State, config_from
 from s2fnet.checkpoints.restore import restore
@@ -17,7 +18,7 @@ from s2fnet.runtime.errors import InputError
 
 _USUAL_PLACES = (("model",), ("state_dict",), ("netC",), ())  # the first that is there wins
 _DEEPEST_ENTRY = 4
-_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:(?:module|_orig_mod)\.)+")
+_WRAPPERS = re.compile(rf"(?:^|(?<=\.))(?:(?:module|{COMPILED_CHILD})\.)+")
 _PROFILER_BUFFERS = ("total_ops", "total_params")
 _OUR_ENTRY = "s2fnet"  # patch settings, for which these layouts have no place
 

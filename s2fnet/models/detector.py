@@ -15,6 +15,7 @@ from s2f_kernels import reference
 from s2f_kernels._torch import assert_async
 from s2f_kernels.checks import PIXELS, check_tensor
 from s2f_kernels.fused import Branch, Wiring, family, fused_features
+from s2f_kernels.modules import unwrapped
 from s2f_kernels.nn import Smash
 from s2fnet.data.images.draws import repeated
 from s2fnet.data.loading.batch import Examine
@@ -181,6 +182,20 @@ class Detector(nn.Module):
     def _join(self, poor: Tensor, rich: Tensor) -> Tensor:
         """The input of the first stage, layer by layer, from normalised views."""
         raise NotImplementedError
+
+
+def inside_wrappers(model: nn.Module) -> nn.Module:
+    """One of our models, out of DDP, DataParallel or torch.compile. Any other stays as it is."""
+    inner = unwrapped(model)
+    if [name for name, _ in inner.named_children()] == ["module"]:  # as in AveragedModel
+        inner = inside_wrappers(inner.get_submodule("module"))
+    return inner if isinstance(inner, Detector) else model
+
+
+def detector_in(model: nn.Module) -> Detector:
+    if not isinstance(inner := inside_wrappers(model), Detector):
+        raise TypeError(f"model must be one S2FNet or PatchCraft, got {type(inner).__name__}")
+    return inner
 
 
 def _all_weights(model: nn.Module) -> Tensor:

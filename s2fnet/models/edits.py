@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from s2f_kernels._torch import hooks_of
+from s2f_kernels.modules import uncompiled
 from s2f_kernels.nn import ConvStack
 from s2fnet.models.eval_mode import eval_twin
 from s2fnet.models.fusing import is_hooked
@@ -78,7 +79,7 @@ def _own_class(layer: Any) -> type:
 
 
 def _layer(layer: Any) -> _Layer:
-    layer = getattr(layer, "_orig_mod", layer)  # out of torch.compile's wrapper
+    layer = uncompiled(layer) if isinstance(layer, nn.Module) else layer
     kind = _SAME_IN_EVAL_MODE.get(own := _own_class(layer), own)
     if not isinstance(layer, nn.Module):
         return _Layer(kind, {}, {})

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import MethodType
 
 from torch import nn
 
-from s2f_kernels._torch import NORMS_AND_DROPOUTS
+from s2f_kernels._torch import CHILDREN, NORMS_AND_DROPOUTS
+from s2f_kernels.modules import twin_of
 
 
 def in_eval_mode[Model: nn.Module](model: Model) -> Model:
@@ -14,22 +14,17 @@ def in_eval_mode[Model: nn.Module](model: Model) -> Model:
     return eval_twin(model) if _is_training(model) else model
 
 
-def eval_twin[Model: nn.Module](module: Model) -> Model:
+def eval_twin[Model: nn.Module](model: Model) -> Model:
     """Copies of the modules, in eval mode. They share the original's tensors and hooks."""
-    children = module._modules
-    if "_orig_mod" in children:  # torch.compile's wrapper would call the original
-        return eval_twin(module.get_submodule("_orig_mod"))  # type: ignore[return-value]
-    if _hides_its_mode(module) and _is_training(module):
+    twin = twin_of(model)
+    modules = list(twin.modules())
+    if hiding := [m for m in modules if _hides_its_mode(m) and _is_training(m)]:
         raise ValueError(
-            f"a {type(module).__name__} in the model has a forward set on the instance, so it "
+            f"a {type(hiding[0]).__name__} in the model has a forward set on the instance, so it "
             "cannot run as in eval mode: call model.eval() first"
         )
-    twin = object.__new__(type(module))
-    for name, value in vars(module).items():
-        bound = isinstance(value, MethodType) and value.__self__ is module
-        vars(twin)[name] = MethodType(value.__func__, twin) if bound else value
-    twins = {name: None if child is None else eval_twin(child) for name, child in children.items()}
-    vars(twin).update(training=False, _modules=twins, _compiled_call_impl=None)
+    for module in modules:
+        vars(module)["training"] = False
     return twin
 
 
@@ -50,7 +45,7 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
 
 
 def _is_training(module: nn.Module) -> bool:
-    children = module._modules.values()
+    children = vars(module)[CHILDREN].values()
     return module.training or any(c is not None and _is_training(c) for c in children)
 
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from s2fnet.checkpoints.checkpoint import detector_in, require_unedited, save
+from s2fnet.checkpoints.checkpoint import require_unedited, save
 from s2fnet.checkpoints.formats import digest_of
 from s2fnet.data.datasets.classes import CLASS_NAMES
 from s2fnet.data.datasets.labelled import Labelled, find_labelled
 from s2fnet.data.datasets.splits import asked_for
-from s2fnet.models.detector import Detector
+from s2fnet.models.detector import Detector, detector_in
 from s2fnet.models.inference import mean_of_draws
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import LOG, Monitor

@@ -7,11 +7,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from s2f_kernels.checks import check_fits
-from s2fnet.checkpoints.checkpoint import detector_in
 from s2fnet.data.datasets.archives import Reader
 from s2fnet.data.datasets.folders import find_images
 from s2fnet.data.images.decoding import blamed_on, decode, orientation_of
-from s2fnet.models.detector import Detector
+from s2fnet.models.detector import Detector, detector_in
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import SEED, PathLike
 from s2fnet.scoring.files import with_draws

@@ -11,14 +11,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from s2f_kernels.checks import UnusableImageError
-from s2fnet.checkpoints.checkpoint import detector_in, inside_wrappers
 from s2fnet.data.datasets.paths import Paths
 from s2fnet.data.images.degrade import degradation
 from s2fnet.data.images.draws import repeated
 from s2fnet.data.loading.batch import Batch, Examine, Transform
 from s2fnet.data.loading.loader import Batches
 from s2fnet.data.loading.workers import Bench
-from s2fnet.models.detector import Detector
+from s2fnet.models.detector import Detector, detector_in, inside_wrappers
 from s2fnet.models.first_batch import check_first_batch
 from s2fnet.models.inference import Output, device_of, infer, logits_of
 from s2fnet.runtime.monitor import LOG, Monitor

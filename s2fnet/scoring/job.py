@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from s2fnet.checkpoints.checkpoint import inside_wrappers
 from s2fnet.checkpoints.formats import digest_of
 from s2fnet.data.datasets.paths import Paths
 from s2fnet.data.loading.batch import Batch
+from s2fnet.models.detector import inside_wrappers
 from s2fnet.models.inference import device_of
 from s2fnet.runtime.devices import CPU, made_current, pick_device
 from s2fnet.runtime.errors import InputError

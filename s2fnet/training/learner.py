@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from s2f_kernels.modules import uncompiled, unparallel
 from s2fnet.checkpoints.checkpoint import edit_of, load, save, save_bare
 from s2fnet.checkpoints.formats import config_from
 from s2fnet.data.loading.batch import Transform
@@ -26,21 +26,16 @@ class Learner:
     transform: Transform | None = None
 
     def save(self, path: Path) -> None:
-        (save if self.config else save_bare)(bare(self.module), path)
+        (save if self.config else save_bare)(uncompiled(self.module), path)
 
     def description(self) -> dict[str, Any]:
         """Its part of a training state. `layers` is set where the config alone does not do."""
-        model = bare(self.module)
+        model = uncompiled(self.module)
         frozen = [name for name, p in model.named_parameters() if not p.requires_grad]
         kinds = [type(part).__name__ for part in model.modules()]
         is_stock = self.config and not frozen and all(part.training for part in model.modules())
         layers = None if is_stock else [*frozen, *([] if self.config else kinds)]
         return {"config": self.config and asdict(self.config), "layers": layers}
-
-
-def bare(module: nn.Module) -> nn.Module:
-    """Without torch.compile's wrapper, which would prefix every key."""
-    return getattr(module, "_orig_mod", module)
 
 
 def learner_of(recipe: Recipe, state: dict[str, Any] | None, fused: bool) -> Learner:
@@ -67,14 +62,13 @@ def own_learner(
     for name in ("pretrained", *(field.name for field in fields(ModelFlags))):
         require(settings.get(name) is None, name, "left out with model=", settings.get(name))
     require(fused, "fused", "left out with model=, and set on the model", fused)
-    if isinstance(model, DistributedDataParallel | DataParallel):  # we sum the gradients ourselves
-        model = model.module
+    model = unparallel(model)  # we sum the gradients ourselves
     transform_for(model, transform)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"the model, a {type(model).__name__}, has no parameter to train")
     if not model.training:  # or else a part in eval mode was frozen on purpose
         model.train()
-    inner = bare(model)
+    inner = uncompiled(model)
     if isinstance(inner, Detector) and transform is None and not edit_of(inner):
         return Learner(model, inner.config)
     return Learner(model, None, transform)
@@ -83,7 +77,7 @@ def own_learner(
 def require_same_model(learner: Learner, state: dict[str, Any]) -> None:
     shapes = [
         {key: getattr(value, "shape", None) for key, value in weights.items()}
-        for weights in (bare(learner.module).state_dict(), state["trainer"]["model"])
+        for weights in (uncompiled(learner.module).state_dict(), state["trainer"]["model"])
     ]
     if shapes[0] != shapes[1] or any(state[k] != v for k, v in learner.description().items()):
         raise InputError(

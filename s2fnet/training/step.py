@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from s2fnet.checkpoints.checkpoint import detector_in
+from s2f_kernels.modules import uncompiled
 from s2fnet.data.loading.batch import Transform
+from s2fnet.models.detector import detector_in
 from s2fnet.models.first_batch import check_first_batch
 from s2fnet.models.inference import logits_of, runs_fused
 from s2fnet.runtime.precision import autocast, float32_mode
@@ -17,7 +18,6 @@ from s2fnet.runtime.ranks import ALONE, Ranks
 from s2fnet.scoring.files import transform_for
 from s2fnet.training.adam import Adam
 from s2fnet.training.average import Average
-from s2fnet.training.learner import bare
 from s2fnet.training.medians import learning_norms, set_median_statistics
 from s2fnet.training.recipe import Recipe
 from s2fnet.training.soap import Soap
@@ -125,7 +125,11 @@ class Trainer:
             part.load_state_dict(state[name])
 
     def _parts(self) -> dict[str, Any]:
-        parts = {"model": bare(self.model), "optimizer": self.optimizer, "scaler": self.scaler}
+        parts = {
+            "model": uncompiled(self.model),
+            "optimizer": self.optimizer,
+            "scaler": self.scaler,
+        }
         return parts | ({"average": self.average} if self.average else {})
 
 

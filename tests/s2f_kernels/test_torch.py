@@ -292,6 +292,17 @@ def test_hooks():
         assert not _torch.has_global_hooks()
 
 
+def test_where_a_module_keeps_its_children_and_its_compiled_code():
+    module = nn.Sequential(child := nn.ReLU())
+    assert vars(module)[_torch.CHILDREN] == {"0": child}
+    wrapper = torch.compile(module, backend="eager")
+    assert dict(wrapper.named_children()) == {_torch.COMPILED_CHILD: module}
+    module.compile(backend="eager")
+    assert vars(module)[_torch.COMPILED_CALL]
+    vars(module)[_torch.COMPILED_CALL] = str
+    assert module(1) == "1"
+
+
 def test_process_groups():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
