@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rich.progress import track
 
-from s2fnet.runtime.files import atomic_write
+from s2fnet.runtime.outputs import atomic_write
 
 LISTS = Path(__file__).parent
 

@@ -8,11 +8,11 @@ from torch import nn
 from s2fnet.checkpoints import formats
 from s2fnet.checkpoints.public import public_content, restore_public
 from s2fnet.checkpoints.restore import check_finite, restore
-from s2fnet.checkpoints.stored import naming, read_stored
+from s2fnet.checkpoints.stored import read_stored
 from s2fnet.models.detector import Detector, detector_in
 from s2fnet.models.edits import first_edit, outline_of
-from s2fnet.runtime.errors import InputError
-from s2fnet.runtime.files import atomic_write
+from s2fnet.runtime.errors import InputError, naming
+from s2fnet.runtime.outputs import atomic_write
 from s2fnet.runtime.settings import PathLike
 
 BUILTIN = Path(__file__).with_name("builtin.safetensors")

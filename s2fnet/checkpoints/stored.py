@@ -1,12 +1,10 @@
 """Reading a file of tensors whatever its name, without running any code that it holds."""
 
-import os
 import pickle
 import re
 import threading
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -46,15 +44,6 @@ class _Placeholder:
 
     def __setstate__(self, state: Any) -> None:
         pass
-
-
-@contextmanager
-def naming(path: PathLike) -> Iterator[None]:
-    """Puts the file's name before the message of an InputError."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{os.fspath(path)}: {error}") from error
 
 
 def read_stored(path: PathLike) -> Stored:

@@ -4,8 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any, Literal
 
-from s2fnet.runtime.errors import InputError
-from s2fnet.runtime.settings import require, require_choice
+from s2fnet.runtime.errors import InputError, require, require_choice
 
 Variant = Literal["paper", "release"]
 Lfa = Literal["both", "high", "low", "none"]

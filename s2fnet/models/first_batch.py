@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from s2f_kernels.selftest import KernelMismatchError, runs_gpu_kernels, verified
 from s2fnet.models.eval_mode import buffers_kept, in_eval_mode
 from s2fnet.models.inference import device_of, logits_of, runs_fused
-from s2fnet.runtime.devices import made_current
+from s2fnet.runtime.devices import made_current, seeded
 from s2fnet.runtime.precision import autocast, float32_mode
-from s2fnet.runtime.randomness import seeded
 from s2fnet.runtime.settings import Precision
 
 _IMAGES = 3

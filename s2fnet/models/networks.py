@@ -13,7 +13,7 @@ from s2fnet.models.config import PATCHCRAFT, ModelConfig, Variant
 from s2fnet.models.detector import Detector
 from s2fnet.models.fusing import POOR, RICH, Parts, layers_of
 from s2fnet.models.unfused import ReferenceAttention, ReferenceSRMConv2d
-from s2fnet.runtime.settings import require_choice
+from s2fnet.runtime.errors import require_choice
 
 DEPTHS = (4, 2, 2, 2)
 

@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike
 from PIL import ExifTags, Image
 
 from s2fnet.runtime.errors import InputError
-from s2fnet.runtime.files import atomic_write
-from s2fnet.runtime.outputs import Output, check_outputs
+from s2fnet.runtime.outputs import Output, atomic_write, check_outputs
 from s2fnet.runtime.settings import PathLike
 from s2fnet.runtime.text import printable
 

@@ -9,9 +9,9 @@ from s2fnet.data.datasets.labelled import find_labelled
 from s2fnet.data.datasets.splits import asked_for
 from s2fnet.data.loading.batch import Transform
 from s2fnet.data.loading.loader import Batches
-from s2fnet.runtime.errors import InputError
+from s2fnet.runtime.errors import InputError, require
 from s2fnet.runtime.monitor import LOG, Monitor
-from s2fnet.runtime.settings import PLOTTED_IMAGES, SEED, PathLike, require
+from s2fnet.runtime.settings import PLOTTED_IMAGES, SEED, PathLike
 
 Group = tuple[str, int]  # a set's name, and a label
 

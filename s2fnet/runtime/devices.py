@@ -1,12 +1,14 @@
-"""Where a job runs."""
+"""Where a job runs, and the random generators there. Both are set only for a while."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+import random
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import numpy as np
 import torch
 
-from s2fnet.runtime.errors import InputError
-from s2fnet.runtime.settings import require
+from s2fnet.runtime.errors import InputError, require
 
 CPU = torch.device("cpu")
 
@@ -28,3 +30,21 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
 def made_current(device: torch.device) -> AbstractContextManager[object]:
     """Pinned memory and NCCL open a context on the current GPU, which by default is the first."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+@contextmanager
+def seeded(*entropy: int, device: torch.device = CPU) -> Iterator[None]:
+    """torch's, NumPy's and Python's generators follow `entropy` inside, and are then as before."""
+    seed = np.random.SeedSequence(entropy).generate_state(1).item()
+    on_gpu, before = device.type == "cuda", (random.getstate(), np.random.get_state())
+    with torch.random.fork_rng([device] if on_gpu else []):
+        torch.default_generator.manual_seed(seed)
+        if on_gpu:
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(before[0])
+            np.random.set_state(before[1])

@@ -1,9 +1,15 @@
-"""An output replaces only an earlier output of its own kind. Jobs check that before any work."""
+"""Writing files safely: only over an earlier one of their kind, by one job, and whole."""
+
+__lazy_modules__ = ["filelock"]
 
 import os
-from collections.abc import Callable, Iterable
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import filelock
 
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import PathLike
@@ -26,6 +32,7 @@ def is_stream(path: PathLike) -> bool:
 
 
 def check_outputs(outputs: Iterable[Output], inputs: Iterable[PathLike | None] = ()) -> None:
+    """Jobs call this before any work."""
     taken: dict[object, PathLike] = {}
     files = [output for output in outputs if not (output.may_stream and is_stream(output.path))]
     for output in files:
@@ -74,3 +81,54 @@ def _check_kind(output: Output) -> None:
             f"{output.path}: this would overwrite a file that is not {output.kind}. "
             "Choose another name, or delete the file first"
         )
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary path to write to. It replaces `path` only if the block ends normally.
+
+    The temporary file has the same suffix, for writers that choose a format by it. Missing folders
+    are made, a symbolic link is written through, and a replaced file keeps its permissions.
+    """
+    target = Path(path).resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"{path}: cannot write a file there, it is a folder")
+    if target.exists() and not target.is_file():
+        raise FileExistsError(f"{path}: cannot replace it, it is not a regular file")
+    temporary = target.with_name(f".{secrets.token_hex(8)}.partial{Path(path).suffix}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        temporary.touch(exist_ok=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+    try:
+        mode = (target if target.exists() else temporary).stat().st_mode
+        yield temporary
+        with temporary.open("rb") as written:
+            os.fsync(written.fileno())
+        temporary.chmod(mode)  # safetensors leaves a file that only its owner can read
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, refusal: str) -> Iterator[None]:
+    """Holds the lock file at `path`, or raises FileExistsError(refusal) if another job does.
+
+    A kill releases it at once, since a forked worker gives up its share of the lock.
+    """
+    lock = filelock.FileLock(path, thread_local=False)  # any thread may close a generator
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise FileExistsError(refusal) from None
+    except OSError:  # some network file systems have no locks
+        pass
+    try:
+        yield
+    finally:
+        if lock.is_locked:
+            with suppress(OSError):
+                path.unlink()
+            lock.release()

@@ -17,7 +17,8 @@ from s2f_kernels._torch import (
     tree_map_only,
 )
 from s2f_kernels.precision import exact_kernels, rounds_convs, rounds_matrix_products
-from s2fnet.runtime.settings import Precision, require_choice
+from s2fnet.runtime.errors import require_choice
+from s2fnet.runtime.settings import Precision
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # What torch's layers come down to, by the setting that they follow.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,8 +16,6 @@ from torch import Tensor
 
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import Monitor
-
-Result = TypeVar("Result")
 
 _FORESEEN = (OSError, ValueError, TypeError, ArithmeticError)
 _PATIENCE = timedelta(days=1)  # the others wait while the first lists a million files
@@ -46,7 +44,7 @@ class Ranks:
             dist.all_reduce(counts, group=self.host)
         return counts.tolist()
 
-    def each(self, function: Callable[[], Result]) -> list[Result]:
+    def each[T](self, function: Callable[[], T]) -> list[T]:
         """Every process's result. An error in one is raised in all, so none is left waiting."""
         if self.size == 1:
             return [function()]
@@ -54,7 +52,11 @@ class Ranks:
         dist.all_gather_object(outcomes, _outcome(function), group=self.host)
         return _results(outcomes)
 
-    def leader(self, function: Callable[[], Result]) -> Result:
+    def gather[T](self, items: Iterable[T]) -> list[T]:
+        """Every process's items, the leader's first. A generator's error is raised in all."""
+        return [item for share in self.each(lambda: list(items)) for item in share]
+
+    def leader[T](self, function: Callable[[], T]) -> T:
         """Runs in the first process alone. All get the result, or the error."""
         if self.size == 1:
             return function()

@@ -2,9 +2,9 @@
 
 import os
 import re
-from typing import Literal, get_args
+from typing import Literal
 
-from s2fnet.runtime.errors import InputError
+from s2fnet.runtime.errors import require
 
 PathLike = str | os.PathLike[str]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
@@ -25,19 +25,6 @@ _STRENGTHS = {
     "blur": (1.0, 0.01, 100, "a σ"),
     "downsample": (0.5, 0.01, 1, "a scale"),
 }
-
-
-def require(condition: object, name: str, needed: str, value: object) -> None:
-    if not condition:
-        raise InputError(f"{name} must be {needed}, got {value!r}")
-
-
-def require_choice(name: str, value: object, choices: object) -> None:
-    require(value in get_args(choices), name, f"one of {', '.join(get_args(choices))}", value)
-
-
-def require_seed(seed: int) -> None:
-    require(0 <= seed < 2**32, "seed", "between 0 and 2**32 - 1", seed)
 
 
 def parse_degradation(text: str) -> list[tuple[str, float]]:

@@ -1,7 +1,7 @@
 """`calibrate`: fits a model's probabilities and thresholds on labelled images."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from copy import copy
 from dataclasses import replace
@@ -18,18 +18,11 @@ from s2fnet.data.datasets.labelled import Labelled, find_labelled
 from s2fnet.data.datasets.splits import asked_for
 from s2fnet.models.detector import Detector, detector_in
 from s2fnet.models.inference import mean_of_draws
-from s2fnet.runtime.errors import InputError
+from s2fnet.runtime.errors import InputError, require, require_choice
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.outputs import Output, check_outputs
 from s2fnet.runtime.ranks import RankMonitor
-from s2fnet.runtime.settings import (
-    MAX_ERROR,
-    Check,
-    PathLike,
-    require,
-    require_choice,
-    spelled_out,
-)
+from s2fnet.runtime.settings import MAX_ERROR, Check, PathLike, spelled_out
 from s2fnet.scoring.files import DEFAULT_SCORING, Scoring, score
 from s2fnet.scoring.job import scoring_ranks
 from s2fnet.scoring.metrics import Metrics, answer_of, measure
@@ -161,18 +154,16 @@ def _score(
     mine = np.arange(total)[ranks.share]
     monitor.begin(f"Scoring, {scoring.degrade or AS_STORED}", len(mine))
 
-    def score_mine() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def my_scores() -> Iterator[tuple[list[int], np.ndarray, Sequence[str | None]]]:
         paths, doubt = images.paths, checking.doubt
         batches = score(model, paths, scoring, monitor, mine, examine=doubt, each_draw=True)
         with closing(batches):
             for batch in filter(lambda batch: batch.indices, batches):
                 logits = batch.data.reshape(len(batch.indices), -1)
-                for column, count in enumerate(counts):
-                    scores.means[batch.indices, column] = mean_of_draws(logits[:, :count]).numpy()
-                scores.doubts[batch.indices] = batch.doubts
-        return mine, scores.means[mine], scores.doubts[mine]
+                means = [mean_of_draws(logits[:, :count]).numpy() for count in counts]
+                yield batch.indices, np.stack(means, 1), batch.doubts
 
-    for indices, means, doubts in ranks.each(score_mine):
+    for indices, means, doubts in ranks.gather(my_scores()):
         scores.means[indices], scores.doubts[indices] = means, doubts
     return scores
 

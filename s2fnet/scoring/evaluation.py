@@ -16,9 +16,8 @@ from s2fnet.data.datasets.bias import format_bias
 from s2fnet.data.datasets.classes import CLASS_NAMES, FAKE, REAL
 from s2fnet.data.datasets.labelled import SHARED, Labelled, find_labelled
 from s2fnet.data.datasets.splits import asked_for
-from s2fnet.runtime.files import atomic_write
 from s2fnet.runtime.monitor import LOG, Monitor
-from s2fnet.runtime.outputs import Output, check_outputs
+from s2fnet.runtime.outputs import Output, atomic_write, check_outputs
 from s2fnet.runtime.settings import PathLike
 from s2fnet.runtime.text import csv_bytes, name_cell, number_cell
 from s2fnet.scoring.files import DEFAULT_SCORING, Scorer, Scoring

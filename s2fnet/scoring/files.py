@@ -20,17 +20,11 @@ from s2fnet.data.loading.workers import Bench
 from s2fnet.models.detector import Detector, detector_in, inside_wrappers
 from s2fnet.models.first_batch import check_first_batch
 from s2fnet.models.inference import Output, device_of, infer, logits_of
+from s2fnet.runtime.devices import seeded
+from s2fnet.runtime.errors import require, require_choice, require_seed
 from s2fnet.runtime.monitor import LOG, Monitor
-from s2fnet.runtime.randomness import seeded
 from s2fnet.runtime.ranks import ALONE, Ranks
-from s2fnet.runtime.settings import (
-    SEED,
-    Precision,
-    parse_degradation,
-    require,
-    require_choice,
-    require_seed,
-)
+from s2fnet.runtime.settings import SEED, Precision, parse_degradation
 from s2fnet.verdicts.judge import Judge
 
 _BATCH_SIZES = {"cpu": 8, "cuda": 32}

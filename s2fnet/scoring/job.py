@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import astuple, dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -135,8 +136,8 @@ class Job:
             )
             with closing(batches):
                 while done < len(paths):
-                    shares = ranks.each(lambda: _results_of(next(batches, None), self.judge))
-                    results = [result for share in shares for result in share]
+                    mine = islice(batches, 1)
+                    results = ranks.gather(r for b in mine for r in _results_of(b, self.judge))
                     yield from publish(results, is_new=True)
                     done += len(results)
 
@@ -180,10 +181,8 @@ class Job:
         }
 
 
-def _results_of(batch: Batch | None, judge: Judge) -> list[Result]:
+def _results_of(batch: Batch, judge: Judge) -> list[Result]:
     """In the order of the files."""
-    if batch is None:
-        return []
     results = {skipped.place: Result(None, skipped.cause) for skipped in batch.skipped}
     scores = map(Result, map(judge.logit, batch.data.tolist()), batch.formats, batch.doubts)
     results.update(zip(batch.indices, scores, strict=True))

@@ -4,7 +4,6 @@ The record has a line with the job's settings, then a line of exact results for 
 output follows from it, so a resumed job writes the output again, and a torn row does no harm.
 """
 
-import fcntl
 import json
 import os
 import time
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from s2fnet.runtime.errors import InputError
-from s2fnet.runtime.outputs import is_stream
+from s2fnet.runtime.outputs import is_stream, locked
 from s2fnet.scoring.sheets import Sheet
 
 _VERSION = 1
@@ -79,14 +78,10 @@ class Ledger(ExitStack):
     def _open_files(self, path: Path, resume: bool) -> None:
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
+        refusal = f"{path}: another process is writing this file"
+        self.enter_context(locked(target.with_name(f".{target.name}.lock"), refusal))
         target.open("ab").close()
         self._output = self.enter_context(target.open("r+b"))
-        try:
-            fcntl.lockf(self._output, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise FileExistsError(f"{path}: another process is writing this file") from None
-        except OSError:  # some network file systems have no locks
-            pass
         record = _record_of(target)
         if resume and target.stat().st_size:
             if not record.exists():

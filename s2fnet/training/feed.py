@@ -14,9 +14,9 @@ from s2fnet.data.images.degrade import augment
 from s2fnet.data.loading.batch import Transform
 from s2fnet.data.loading.decoded import Decoded, window
 from s2fnet.data.loading.loader import Batches
+from s2fnet.runtime.errors import require
 from s2fnet.runtime.monitor import Monitor
 from s2fnet.runtime.ranks import ALONE, Ranks
-from s2fnet.runtime.settings import require
 from s2fnet.training.balance import balanced_shares
 from s2fnet.training.recipe import Recipe
 

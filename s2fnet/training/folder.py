@@ -1,6 +1,5 @@
 """The files of a training run. Each is replaced atomically."""
 
-import fcntl
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import torch
 
 from s2fnet.checkpoints import formats
-from s2fnet.checkpoints.stored import naming, read_stored
-from s2fnet.runtime.errors import InputError
-from s2fnet.runtime.files import atomic_write
+from s2fnet.checkpoints.stored import read_stored
+from s2fnet.runtime.errors import InputError, naming
+from s2fnet.runtime.outputs import atomic_write, locked
 from s2fnet.runtime.settings import PathLike
 from s2fnet.runtime.text import csv_bytes
 
@@ -39,12 +38,8 @@ class RunFolder(ExitStack):
     def claim(self, resume: bool) -> dict[str, Any] | None:
         """Locks the folder against other runs, and returns the state to resume from, if any."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = self.enter_context((self.path / ".lock").open("w"))
-        try:
-            # Unlike flock, this lock is not inherited by loader workers, which outlive a kill.
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise FileExistsError(f"{self.path}: another run is training in this folder") from None
+        refusal = f"{self.path}: another run is training in this folder"
+        self.enter_context(locked(self.path / ".lock", refusal))
         if self.state_path.exists() and not resume:
             raise FileExistsError(
                 f"{self.path} holds a run already: go on with --resume, or use another --output-dir"

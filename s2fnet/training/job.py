@@ -15,10 +15,10 @@ from s2fnet.data.loading.batch import Transform
 from s2fnet.models.config import ModelFlags
 from s2fnet.models.inference import device_of
 from s2fnet.runtime.devices import made_current, pick_device
-from s2fnet.runtime.errors import InputError
+from s2fnet.runtime.errors import InputError, require
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.ranks import RankMonitor, join_ranks
-from s2fnet.runtime.settings import CHECKPOINT_SECONDS, PathLike, require
+from s2fnet.runtime.settings import CHECKPOINT_SECONDS, PathLike
 from s2fnet.training.folder import Row, RunFolder
 from s2fnet.training.inputs import announce, find_inputs
 from s2fnet.training.learner import learner_of, own_learner, require_same_model

@@ -13,8 +13,7 @@ from s2fnet.data.loading.batch import Transform
 from s2fnet.models.config import ModelConfig, ModelFlags
 from s2fnet.models.detector import Detector
 from s2fnet.models.networks import build
-from s2fnet.runtime.errors import InputError
-from s2fnet.runtime.settings import require
+from s2fnet.runtime.errors import InputError, require
 from s2fnet.scoring.files import transform_for
 from s2fnet.training.recipe import Recipe
 

@@ -64,8 +64,8 @@ def set_median_statistics(
     finally:
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum
-    shares = ranks.each(lambda: [sample.cpu().numpy() for sample in samples])
-    if everyones := [torch.from_numpy(sample) for share in shares for sample in share]:
-        medians = torch.stack(everyones).median(0).values.split([*map(len, statistics)])
+    if everyones := ranks.gather(sample.cpu().numpy() for sample in samples):
+        stacked = torch.from_numpy(np.stack(everyones))
+        medians = stacked.median(0).values.split([*map(len, statistics)])
         for buffer, median in zip(statistics, medians, strict=True):
             buffer.copy_(median)

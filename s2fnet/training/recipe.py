@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from s2fnet.models.config import ModelFlags
-from s2fnet.runtime.settings import SEED, Precision, require, require_choice, require_seed
+from s2fnet.runtime.errors import require, require_choice, require_seed
+from s2fnet.runtime.settings import SEED, Precision
 
 Optimizer = Literal["adam", "soap"]
 Schedule = Literal["constant", "trapezoid"]

@@ -13,8 +13,8 @@ import torch
 
 from s2fnet.data.loading.batch import Batch
 from s2fnet.data.loading.workers import WorkerDied
+from s2fnet.runtime.devices import seeded
 from s2fnet.runtime.errors import InputError
-from s2fnet.runtime.randomness import seeded
 from s2fnet.runtime.ranks import RankMonitor
 from s2fnet.scoring.files import Scoring
 from s2fnet.training.feed import Feed

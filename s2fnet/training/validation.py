@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import takewhile
 
 import numpy as np
 from torch import nn
@@ -23,31 +24,27 @@ class Validation:
     def run(self, model: nn.Module, stop: threading.Event) -> Row | None:
         """None if it was asked to stop. Each image is scored once, by one of the processes."""
         paths, ranks = self.images.paths, self.monitor.ranks
-        logits, example = np.full(len(paths), np.nan), ""
-        mine = np.arange(len(logits))[ranks.share]
+        mine = np.arange(len(paths))[ranks.share]
         self.monitor.begin("Validating", len(mine))
         check, self._checked = not self._checked, True
 
-        def score_mine() -> tuple[np.ndarray, np.ndarray] | None:
-            nonlocal example
+        def my_scores() -> Iterator[tuple[list[int], np.ndarray, list[str]]]:
             batches = score(model, paths, self.scoring, self.monitor, mine, check=check)
             with closing(batches), _evaluating(model):
-                for batch in batches:
-                    if stop.is_set():
-                        return None
-                    logits[batch.indices] = batch.data.numpy()
-                    example = str(batch.skipped[0]) if batch.skipped else example
-            return mine, logits[mine]
+                for batch in takewhile(lambda _: not stop.is_set(), batches):
+                    yield batch.indices, batch.data.numpy(), [*map(str, batch.skipped)]
 
-        for share in ranks.each(score_mine):
-            if share is None:
-                return None
-            logits[share[0]] = share[1]
+        logits, skipped = np.full(len(paths), np.nan), []
+        for indices, values, faults in ranks.gather(my_scores()):
+            logits[indices] = values
+            skipped += faults
+        if np.isnan(logits).sum() > len(skipped):
+            return None
         labels = self.images.labels
         files, lost = (
             np.bincount(part, minlength=2) for part in (labels, labels[np.isnan(logits)])
         )
-        require_usable(self.root, files, lost, example)
+        require_usable(self.root, files, lost, "".join(skipped[-1:]))
         return _row(labels, logits)
 
 

@@ -4,8 +4,8 @@ import json
 import math
 from dataclasses import asdict, dataclass
 
-from s2fnet.runtime.errors import InputError
-from s2fnet.runtime.settings import THRESHOLD, Check, require, require_choice
+from s2fnet.runtime.errors import InputError, require, require_choice
+from s2fnet.runtime.settings import THRESHOLD, Check
 
 _LARGEST_EXPONENT = 709.0
 

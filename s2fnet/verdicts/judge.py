@@ -6,7 +6,8 @@ from typing import NamedTuple, get_args
 from torch import Tensor
 
 from s2fnet.data.datasets.classes import CLASS_NAMES, FAKE, REAL
-from s2fnet.runtime.settings import THRESHOLD, Check, require
+from s2fnet.runtime.errors import require
+from s2fnet.runtime.settings import THRESHOLD, Check
 from s2fnet.verdicts.calibration import Calibration, Scale, probability_of
 from s2fnet.verdicts.evidence import first_doubt
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from s2fnet.data.datasets.classes import is_class
 from s2fnet.data.datasets.tree import Folder
-from s2fnet.runtime.settings import require
+from s2fnet.runtime.errors import require
 
 _SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 # Not splits, but beside such a name one is no category: "test_sdxl", "training", "holdout".

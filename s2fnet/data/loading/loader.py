@@ -15,9 +15,8 @@ from s2fnet.data.images.decoding import ImageError, blamed_on, cause_of, decode
 from s2fnet.data.loading.batch import Batch, Skipped, Transform
 from s2fnet.data.loading.decoded import Decoded
 from s2fnet.data.loading.workers import Bench, default_workers, made_by_workers
-from s2fnet.runtime.devices import CPU
-from s2fnet.runtime.randomness import seeded
-from s2fnet.runtime.settings import require
+from s2fnet.runtime.devices import CPU, seeded
+from s2fnet.runtime.errors import require
 
 
 @dataclass

@@ -1,9 +1,12 @@
 import os
 import re
+import subprocess
+import sys
+from contextlib import ExitStack
 
 import pytest
 
-from s2fnet.runtime.files import atomic_write
+from s2fnet.runtime.outputs import atomic_write, locked
 
 
 def test_the_old_file_stands_until_the_new_one_is_whole(tmp_path):
@@ -55,3 +58,32 @@ def test_an_impossible_target_is_named(tmp_path, name):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(OSError, match=re.escape(str(tmp_path / name))):
         atomic_write(tmp_path / name).__enter__()
+
+
+def test_a_lock_refuses_a_second_job_of_the_same_process_and_leaves_no_file(tmp_path):
+    with locked(tmp_path / "lock", ""), ExitStack() as second:
+        for _ in range(2):
+            with pytest.raises(FileExistsError, match="taken"):
+                second.enter_context(locked(tmp_path / "lock", "taken"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_forked_worker_that_outlives_a_kill_holds_no_lock(tmp_path):
+    program = """
+import os, pathlib, sys
+from s2fnet.runtime.outputs import locked
+
+with locked(pathlib.Path(sys.argv[1]), ""):
+    if os.fork() == 0:
+        print(flush=True)
+    sys.stdin.read()
+"""
+    command = [sys.executable, "-c", program, path := tmp_path / "lock"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        with pytest.raises(FileExistsError), locked(path, "taken"):
+            pass
+        job.kill()
+        job.wait()
+        with locked(path, "taken"):
+            assert path.exists()

@@ -16,8 +16,8 @@ from s2fnet.data.datasets.labelled import find_labelled
 from s2fnet.data.datasets.splits import TRAINING
 from s2fnet.data.images.augmentation import StrongViews
 from s2fnet.data.loading import loader
+from s2fnet.runtime.devices import seeded
 from s2fnet.runtime.monitor import LOG
-from s2fnet.runtime.randomness import seeded
 from s2fnet.training.balance import balanced_shares, evened
 from s2fnet.training.feed import Feed
 from s2fnet.training.recipe import Recipe
