@@ -3,8 +3,8 @@
 import io
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from enum import Enum, auto
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import IO
 
@@ -16,34 +16,43 @@ from s2fnet.runtime.settings import PathLike
 from s2fnet.runtime.text import as_text
 
 Identity = tuple[int, int]
+_Members = Callable[[str], tuple[dict[str, Entry], str | None]]
 
 _LONGEST_PATH = 4096
 
 
-class Kind(Enum):
-    IMAGE = auto()
-    FOLDER = auto()  # or a dead link, which may have been one
-    ARCHIVE = auto()
-    OTHER = auto()
+class Listing:
+    """The one walk: a folder's files as paths and its folders as listings, sorted.
 
+    Links are followed, but not one that `leads_back` to a parent. Afterwards, `fault` says why the
+    folder could not be listed.
+    """
 
-class _Members:
-    """Finds members by the names that we print, and lists each archive once."""
+    fault: str | None = None
+    leads_back = False
 
-    def __init__(self) -> None:
-        self._archives: dict[str, tuple[dict[str, Entry], str | None]] = {}
+    def __init__(self, path: str, above: tuple[Identity, ...] = ()) -> None:
+        self.path, self._above = path, above
 
-    def at(self, path: str, archive: str) -> list[Entry]:
-        if archive not in self._archives:
-            images, _, fault = list_archive(archive)
-            self._archives[archive] = {entry.path: entry for entry in images}, fault
-        entries, fault = self._archives[archive]
-        if path in entries:
-            return [entries[path]]
-        below = [entry for name, entry in entries.items() if name.startswith(f"{path}/")]
-        if fault or not below:
-            below.append(Entry(path, None, fault or "no such image in the archive"))
-        return below
+    def __iter__(self) -> "Iterator[str | Listing]":
+        prefix, names, folders = prefix_of(self.path), [], set()
+        try:
+            if (identity := identity_of(self.path)) in self._above:
+                self.leads_back = True
+                return
+            with os.scandir(self.path) as entries:
+                for entry in entries:
+                    if not is_clutter(entry.name):
+                        names.append(entry.name)
+                        if _may_be_folder(entry):
+                            folders.add(entry.name)
+        except OSError as error:
+            self.fault = _why_unlisted(self.path, error)
+            return
+        names.sort(reverse=True)
+        while names:  # each name is freed as the caller stores it
+            path = prefix + (name := names.pop())
+            yield Listing(path, (*self._above, identity)) if name in folders else path
 
 
 def identity_of(path: PathLike) -> Identity:
@@ -57,22 +66,13 @@ def prefix_of(folder: PathLike) -> str:
     return "" if Path(folder) == Path() else f"{Path(folder)}/".replace("//", "/")
 
 
-def scan(folder: str) -> Iterator[tuple[str, Kind]]:
-    """The paths in a folder, sorted. Only links, and files of an unknown extension, cost a call."""
-    prefix, names, folders = prefix_of(folder), [], set()
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if not is_clutter(entry.name):
-                names.append(entry.name)
-                if _may_be_folder(entry):
-                    folders.add(entry.name)
-    names.sort(reverse=True)
-    while names:  # each name is freed as the caller stores it
-        name = names.pop()
-        yield prefix + name, Kind.FOLDER if name in folders else _kind_of_file(prefix + name)
+def is_archive(path: str) -> bool:
+    """By its name. Most files are images, which are spared the patterns."""
+    return not path.lower().endswith(SUFFIXES) and archive_stem(path) is not None
 
 
 def _may_be_folder(entry: os.DirEntry[str]) -> bool:
+    """A dead link may have been one. Only links cost a call."""
     try:
         if entry.is_symlink():
             entry.stat()
@@ -81,13 +81,7 @@ def _may_be_folder(entry: os.DirEntry[str]) -> bool:
         return not entry.name.lower().endswith(SUFFIXES) and archive_stem(entry.name) is None
 
 
-def _kind_of_file(path: str) -> Kind:
-    if not path.lower().endswith(SUFFIXES) and archive_stem(path) is not None:
-        return Kind.ARCHIVE
-    return Kind.IMAGE if is_image(path) else Kind.OTHER
-
-
-def why_unlisted(folder: str, error: OSError) -> str:
+def _why_unlisted(folder: str, error: OSError) -> str:
     if os.path.islink(folder) and not isinstance(error, PermissionError):  # noqa: PTH114
         return f"a dead link, to {Path(folder).readlink()}"
     return f"the folder cannot be read: {cause_of(error)}"
@@ -98,7 +92,7 @@ def find_images(*sources: PathLike, files_from: PathLike | None = None) -> Paths
 
     What cannot be listed becomes an entry with a fault, in its place.
     """
-    paths, members = Paths(), _Members()
+    paths, members = Paths(), cache(_members_of)
     for source in sources:
         if not os.path.lexists(source) and not archive_around(os.fspath(source)):
             is_address = str(source).lower().startswith(("http:/", "https:/"))
@@ -106,10 +100,7 @@ def find_images(*sources: PathLike, files_from: PathLike | None = None) -> Paths
             raise FileNotFoundError(f"{source}: no such file or folder{advice}")
         _extend(paths, _expand(str(Path(source)), members), f"{source}: no images in it")
     if files_from is not None:
-        listed = (
-            entry for line in _read_list(files_from) for entry in _expand_listed(line, members)
-        )
-        _extend(paths, listed, f"{files_from}: no paths in this list")
+        _extend(paths, _listed_in(files_from, members), f"{files_from}: no paths in this list")
     return paths
 
 
@@ -123,33 +114,46 @@ def _extend(paths: Paths, entries: Iterable[str | Entry], if_empty: str) -> None
 
 def _expand(path: str, members: _Members) -> Iterable[str | Entry]:
     if archive := archive_around(path):
-        return members.at(path, archive)
+        return _at(path, *members(archive))
     if os.path.isdir(path):  # noqa: PTH112
-        return _below(path)
-    return [path] if archive_stem(path) is None else _inside(path)
+        return _below(Listing(path))
+    return _inside(path) if is_archive(path) else [path]
 
 
-def _expand_listed(path: str, members: _Members) -> Iterator[str | Entry]:
+def _listed_in(source: PathLike, members: _Members) -> Iterator[str | Entry]:
     """A line with an image's extension costs no call, and an empty folder is one failed line."""
-    is_loose = path.lower().endswith(SUFFIXES) and not archive_around(path)
-    entries = iter([path] if is_loose else _expand(path, members))
-    yield next(entries, None) or Entry(path, None, "no images in it")
-    yield from entries
+    for path in _read_list(source):
+        is_loose = path.lower().endswith(SUFFIXES) and not archive_around(path)
+        entries = iter([path] if is_loose else _expand(path, members))
+        yield next(entries, None) or Entry(path, None, "no images in it")
+        yield from entries
 
 
-def _below(folder: str, above: tuple[Identity, ...] = ()) -> Iterator[str | Entry]:
-    try:
-        if (identity := identity_of(folder)) in above:  # a link back to a parent
-            return
-        for path, kind in scan(folder):
-            if kind is Kind.IMAGE:
-                yield path
-            elif kind is Kind.FOLDER:
-                yield from _below(path, (*above, identity))
-            elif kind is Kind.ARCHIVE:
-                yield from _inside(path)
-    except OSError as error:
-        yield Entry(folder, None, why_unlisted(folder, error))
+def _below(folder: Listing) -> Iterator[str | Entry]:
+    for item in folder:
+        if isinstance(item, Listing):
+            yield from _below(item)
+        elif is_archive(item):
+            yield from _inside(item)
+        elif is_image(item):
+            yield item
+    if folder.fault:
+        yield Entry(folder.path, None, folder.fault)
+
+
+def _members_of(archive: str) -> tuple[dict[str, Entry], str | None]:
+    """By the names that we print, and the archive's fault."""
+    images, _, fault = list_archive(archive)
+    return {entry.path: entry for entry in images}, fault
+
+
+def _at(path: str, members: dict[str, Entry], fault: str | None) -> list[Entry]:
+    if path in members:
+        return [members[path]]
+    below = [entry for name, entry in members.items() if name.startswith(f"{path}/")]
+    if fault or not below:
+        below.append(Entry(path, None, fault or "no such image in the archive"))
+    return below
 
 
 def _inside(archive: str) -> Iterator[Entry]:

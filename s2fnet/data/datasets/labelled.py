@@ -10,7 +10,7 @@ from s2fnet.data.datasets import classes
 from s2fnet.data.datasets.classes import CLASS_NAMES, FAKE, REAL, Claim, Claims
 from s2fnet.data.datasets.paths import Paths
 from s2fnet.data.datasets.splits import Wanted, divide, split_of
-from s2fnet.data.datasets.tree import Archive, Files, Folder, Inner, Tree, location_of
+from s2fnet.data.datasets.tree import Files, Folder, Tree, location_of
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.settings import PathLike
@@ -88,7 +88,7 @@ class _Search:
             self.generators.discard(place.top)
         claims = classes.claims_among(folder.folders)
         for item, split in self._to_read(folder, place):
-            self.turn += not isinstance(folder, Archive | Inner)
+            self.turn += not folder.is_packed
             if isinstance(item, Files):
                 self.found.append(_Found(item, place, self.turn))
             elif split:
