@@ -3,7 +3,7 @@
 __lazy_modules__ = [
     "s2fnet",
     "s2fnet.data.images.decoding",
-    "s2fnet.checkpoints.checkpoint",
+    "s2fnet.checkpoints",
     "s2fnet.models.config",
     "s2fnet.models.networks",
     "s2fnet.runtime.monitor",
@@ -23,7 +23,7 @@ from s2f_kernels.fusion.fuse import fuse
 from s2f_kernels.fusion.report import fusion_report
 from s2fnet import memory as memory
 from s2fnet import plots as plots
-from s2fnet.checkpoints.checkpoint import load, save
+from s2fnet.checkpoints import load, save
 from s2fnet.data.images.decoding import read_image
 from s2fnet.models.config import ModelConfig
 from s2fnet.models.networks import PatchCraft, S2FNet

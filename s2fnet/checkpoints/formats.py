@@ -1,8 +1,8 @@
-"""Our two file formats, a checkpoint and a training state, in each version that has existed."""
+"""Our two file formats, a checkpoint and a training state, and a model from stored weights."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -10,7 +10,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from s2fnet.models.config import PATCHCRAFT, ModelConfig
+from s2fnet.checkpoints.migrations import migrate_checkpoint, migrate_training_state
+from s2fnet.models.config import ModelConfig
+from s2fnet.models.detector import Detector
+from s2fnet.models.networks import build
 from s2fnet.runtime.errors import InputError
 from s2fnet.verdicts.calibration import Calibration
 
@@ -18,10 +21,11 @@ CHECKPOINT_VERSION = 3
 TRAINING_STATE_VERSION = 3
 
 # Spelled out, so that a new field of the config leaves the checksums of stored files valid.
-_CHECKED_ENTRIES = ("variant", "groups", "lfa", "channels", "size", "grid", "count")
-_SINCE_VERSION_3 = ("draws", "calibration")
-_ONE_DRAW = {"draws": 1}
-
+_CHECKED_ENTRIES = (
+    *("variant", "groups", "lfa", "channels", "size", "grid", "count"),
+    *("draws", "calibration"),
+)
+_SHOWN_FAULTS = 3
 _BARE = {"s2fnet": "a bare state dict"}
 
 State = Mapping[str, Tensor]
@@ -46,24 +50,48 @@ def is_bare(content: Any, metadata: Mapping[str, str]) -> bool:
     return undescribed or _BARE.items() <= metadata.items()
 
 
-def checkpoint_settings(
-    metadata: Mapping[str, str], state: State
-) -> tuple[ModelConfig, Calibration | None]:
-    """Of a checkpoint that is whole."""
-    version = metadata["format_version"]
-    _check_version(version, [str(known + 1) for known in range(CHECKPOINT_VERSION)])
-    implied = _implied_by_version_1(metadata.get("variant")) if version == "1" else {}
-    if version in ("1", "2"):  # where entries of these names would be someone else's
-        metadata = {name: text for name, text in metadata.items() if name not in _SINCE_VERSION_3}
-        implied |= _ONE_DRAW
-    config = config_from(implied | dict(metadata))
-    has_checksum = version != "1" or "sha256" in metadata
-    if has_checksum and metadata.get("sha256") != _checksum(metadata, state):
+def restore_checkpoint(metadata: Mapping[str, str], state: State, fused: bool) -> Detector:
+    _check_version(metadata["format_version"], [str(n + 1) for n in range(CHECKPOINT_VERSION)])
+    entries, signed = migrate_checkpoint(metadata)
+    config = config_from(entries)
+    if signed is not None and metadata.get("sha256") != _checksum(signed, state):
         raise InputError(
             "damaged, or edited after it was saved: its checksum does not match its content"
         )
-    calibration = metadata.get("calibration")
-    return config, None if calibration is None else Calibration.from_text(calibration)
+    calibration = entries.get("calibration")
+    model = restore(config, state, fused)
+    model.calibration = None if calibration is None else Calibration.from_text(calibration)
+    return model
+
+
+def restore(
+    config: ModelConfig, state: State, fused: bool = True, stored_key: Callable[[str], str] = str
+) -> Detector:
+    """`stored_key` gives the key in `state` for each of the model's own."""
+    _check_room(config, sum(value.numel() for value in state.values()))
+    model = build(config, fused)
+    needed = model.state_dict()
+    shapes = {stored_key(key): value.shape for key, value in needed.items()}
+    faults = [f"it lacks {key}" for key in shapes if key not in state]
+    for key, value in state.items():
+        if key not in shapes:
+            faults.append(f"it has an extra {key!r}")
+        elif value.shape != shapes[key]:
+            faults.append(f"{key} has shape {list(value.shape)}, not {list(shapes[key])}")
+    if faults:
+        more = f"; and {len(faults) - _SHOWN_FAULTS} more" if faults[_SHOWN_FAULTS:] else ""
+        shown = "; ".join(faults[:_SHOWN_FAULTS])
+        raise InputError(f"the weights do not fit the network: {shown}{more}")
+    model.load_state_dict({key: state[stored_key(key)] for key in needed})
+    return model
+
+
+def _check_room(config: ModelConfig, stored_values: int) -> None:
+    """A wrong number in a small file must not make us allocate a huge model."""
+    if config.lfa != "none" and config.groups * config.size**2 > stored_values:
+        raise InputError(f"it lacks masks of shape {[config.groups, config.size, config.size]}")
+    if 9 * config.channels**2 > stored_values:
+        raise InputError(f"it lacks the weights of convs with {config.channels} channels")
 
 
 def config_from(entries: Mapping[str, Any]) -> ModelConfig:
@@ -91,22 +119,7 @@ def is_training_state(content: Any) -> bool:
 def current_training_state(state: dict[str, Any]) -> dict[str, Any]:
     """A training state of any version, in the form of the newest."""
     _check_version(state["format_version"], [*range(1, TRAINING_STATE_VERSION + 1)])
-    if state["format_version"] == 1:
-        state = dict(state, format_version=2)
-        old = state.pop("architecture")
-        patch, grid, count = old["patches"]
-        variant = old["variant"] or PATCHCRAFT
-        network = {"variant": variant, "groups": old["groups"], "lfa": old["lfa"]}
-        patches = {"size": patch * grid, "grid": grid, "count": count}
-        state["config"] = network | patches | _implied_by_version_1(variant)
-    if state.get("config"):
-        state = state | {"config": _ONE_DRAW | state["config"]}
-    # `reading` says by which release's rules the run finds its files.
-    return {"reading": 1, "layers": None} | state
-
-
-def _implied_by_version_1(variant: str | None) -> dict[str, Any]:
-    return {"channels": 32} | ({"groups": 8, "lfa": "none"} if variant == PATCHCRAFT else {})
+    return migrate_training_state(state)
 
 
 def _check_version(version: object, known: list[Any]) -> None:
@@ -126,8 +139,7 @@ def _parsed(name: str, value: object, kind: object) -> int | str:
 
 def _checksum(metadata: Mapping[str, str], state: State) -> str:
     """Of the config's entries and of every tensor. Others may add metadata of their own."""
-    names = (*_CHECKED_ENTRIES, *_SINCE_VERSION_3)
-    described = {name: metadata[name] for name in names if name in metadata}
+    described = {name: metadata[name] for name in _CHECKED_ENTRIES if name in metadata}
     return digest_of(described, state)
 
 

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from s2f_kernels._torch import COMPILED_CHILD
 from s2f_kernels.reference import SRM_WEIGHT
-from s2fnet.checkpoints.formats import State, config_from
-from s2fnet.checkpoints.restore import restore
+from s2fnet.checkpoints.formats import State, config_from, restore
 from s2fnet.models.config import ModelConfig, largest_grid
 from s2fnet.models.detector import Detector
 from s2fnet.models.layouts import LAYOUTS, PUBLIC_SIZE, Layout, is_standard_bank

@@ -3,7 +3,7 @@
 __lazy_modules__ = [
     "s2fnet.cli.terminal",
     "s2fnet.cli.verdicts",
-    "s2fnet.checkpoints.checkpoint",
+    "s2fnet.checkpoints",
     "s2fnet.scoring",
     "s2fnet.scoring.files",
 ]
@@ -13,7 +13,7 @@ from typing import Annotated, get_args
 
 from typer import Option
 
-from s2fnet.checkpoints.checkpoint import BUILTIN
+from s2fnet.checkpoints import BUILTIN
 from s2fnet.cli import options
 from s2fnet.cli.terminal import leads, out, say, terminal
 from s2fnet.cli.verdicts import show_decided

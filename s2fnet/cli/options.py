@@ -3,7 +3,7 @@
 __lazy_modules__ = [
     "s2f_kernels.precision",
     "s2fnet.cli.terminal",
-    "s2fnet.checkpoints.checkpoint",
+    "s2fnet.checkpoints",
     "s2fnet.models.detector",
     "s2fnet.runtime.devices",
     "torch",
@@ -18,7 +18,7 @@ import torch
 from typer import Option
 
 from s2f_kernels.precision import without_tf32
-from s2fnet.checkpoints.checkpoint import load
+from s2fnet.checkpoints import load
 from s2fnet.cli.terminal import leads, say
 from s2fnet.models.config import ModelFlags
 from s2fnet.models.detector import Detector

@@ -3,7 +3,7 @@
 __lazy_modules__ = [
     "matplotlib.figure",
     "s2fnet.cli.terminal",
-    "s2fnet.checkpoints.checkpoint",
+    "s2fnet.checkpoints",
     "s2fnet.models.networks",
     "s2fnet.plots",
     "s2fnet.plots.curves",
@@ -24,7 +24,7 @@ import typer
 from matplotlib.figure import Figure
 from typer import Option
 
-from s2fnet.checkpoints.checkpoint import load
+from s2fnet.checkpoints import load
 from s2fnet.cli import options
 from s2fnet.cli.terminal import Terminal, say, terminal
 from s2fnet.models.config import ModelFlags

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from s2fnet.checkpoints.checkpoint import require_unedited, save
+from s2fnet.checkpoints import require_unedited, save
 from s2fnet.checkpoints.formats import digest_of
 from s2fnet.data.datasets.classes import CLASS_NAMES
 from s2fnet.data.datasets.labelled import Labelled, find_labelled

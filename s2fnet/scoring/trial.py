@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from s2f_kernels.selftest import Check
-from s2fnet.checkpoints.checkpoint import load
+from s2fnet.checkpoints import load
 from s2fnet.data.datasets.folders import find_images
 from s2fnet.runtime.monitor import Monitor
 from s2fnet.scoring.files import Scoring, score

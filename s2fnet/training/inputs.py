@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from s2fnet.checkpoints.migrations import READING, find_as_first_release
 from s2fnet.data.datasets.bias import Size, format_bias, size_bias
 from s2fnet.data.datasets.folders import prefix_of
 from s2fnet.data.datasets.labelled import Labelled, find_labelled, require_both_classes
@@ -15,11 +16,8 @@ from s2fnet.data.datasets.splits import TRAINING, VALIDATION, split_of
 from s2fnet.data.images.decoding import format_of, open_file, read_header
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import Monitor
-from s2fnet.training.first_release import find_as_first_release
 from s2fnet.training.recipe import Recipe
 from s2fnet.training.unreadable import Census
-
-READING = 2  # the version of the rules by which a run finds its files
 
 _HEADERS = 200  # per class
 

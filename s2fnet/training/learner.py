@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from s2f_kernels.modules import uncompiled, unparallel
-from s2fnet.checkpoints.checkpoint import edit_of, load, save, save_bare
+from s2fnet.checkpoints import edit_of, load, save, save_bare
 from s2fnet.checkpoints.formats import config_from
 from s2fnet.data.loading.batch import Transform
 from s2fnet.models.config import ModelConfig, ModelFlags

@@ -57,7 +57,7 @@ TRAIN = "train --train-root data --image-size 16 --epochs 1 --num-workers 0"
         ("s2f_kernels.nn.smash", "explain data/0_real/00.png --weights w.safetensors"),
         ("s2f_kernels.nn.smash", TRAIN),
         ("s2fnet.data.images.decoding.rgb_tensor", f"{PREDICT} 0"),
-        ("s2fnet.checkpoints.restore.build", f"{PREDICT} 0"),
+        ("s2fnet.checkpoints.formats.build", f"{PREDICT} 0"),
         ("s2fnet.training.unreadable._loss", TRAIN),
         ("PIL.Image.Image.save", "eval --data-root data --degrade webp --num-workers 0"),
     ],

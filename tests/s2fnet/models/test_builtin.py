@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import s2fnet
 from bench import evidence as copies
-from s2fnet.checkpoints.checkpoint import BUILTIN
+from s2fnet.checkpoints import BUILTIN
 from s2fnet.cli import app
 from tests.s2fnet.pictures import photograph, read_csv
 

@@ -11,8 +11,8 @@ from PIL import Image
 from torch import nn
 
 from s2fnet import S2FNet, Stopped, load, train
+from s2fnet.checkpoints.migrations import find_as_first_release
 from s2fnet.data.datasets.bias import size_bias
-from s2fnet.training.first_release import find_as_first_release
 from s2fnet.training.medians import set_median_statistics
 from tests.s2fnet.pictures import After, Recorder, noise, write_image, write_set
 

@@ -1,12 +1,13 @@
-"""The files of a run that release 0.1 began. It goes on with them, so these rules never change."""
+"""What earlier releases stored, in today's form. Stored files stay, so these rules never change."""
 
 import hashlib
 import os
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,12 @@ from s2fnet.data.datasets.folders import Identity, identity_of, prefix_of
 from s2fnet.data.datasets.labelled import Labelled
 from s2fnet.data.datasets.paths import Paths
 from s2fnet.data.images.decoding import open_file, read_header
+from s2fnet.models.config import PATCHCRAFT
+
+READING = 2  # the version of the rules by which a run finds its files. The first release's are 1
+
+_SINCE_VERSION_3 = ("draws", "calibration")
+_ONE_DRAW = {"draws": 1}
 
 _NUMBERED, _GENIMAGE = {"0_real": 0, "1_fake": 1}, {"nature": 0, "ai": 1}
 _SUFFIXES = (
@@ -23,8 +30,39 @@ _SUFFIXES = (
 )
 
 
+def migrate_checkpoint(
+    metadata: Mapping[str, str],
+) -> tuple[Mapping[str, Any], Mapping[str, str] | None]:
+    """Its entries as the newest version has them, and those that its checksum covers, if any."""
+    version = metadata["format_version"]
+    if version not in ("1", "2"):
+        return metadata, metadata
+    # There, entries of these names would be someone else's.
+    own = {name: text for name, text in metadata.items() if name not in _SINCE_VERSION_3}
+    implied = _implied_by_version_1(own.get("variant")) if version == "1" else {}
+    return _ONE_DRAW | implied | own, own if version == "2" or "sha256" in own else None
+
+
+def migrate_training_state(state: dict[str, Any]) -> dict[str, Any]:
+    state = {"reading": 1, "layers": None} | state
+    if state["format_version"] == 1:
+        old = state.pop("architecture")
+        patch, grid, count = old["patches"]
+        variant = old["variant"] or PATCHCRAFT
+        network = {"variant": variant, "groups": old["groups"], "lfa": old["lfa"]}
+        patches = {"size": patch * grid, "grid": grid, "count": count}
+        state["config"] = network | patches | _implied_by_version_1(variant)
+    if state.get("config"):
+        state["config"] = _ONE_DRAW | state["config"]
+    return state
+
+
+def _implied_by_version_1(variant: str | None) -> dict[str, Any]:
+    return {"channels": 32} | ({"groups": 8, "lfa": "none"} if variant == PATCHCRAFT else {})
+
+
 def find_as_first_release(root: str, split: str) -> tuple[Labelled, str]:
-    """The images, and their fingerprint."""
+    """The images that a run of release 0.1 goes on with, and their fingerprint."""
     top, paths, labels, digest = prefix_of(root), Paths(), array("b"), hashlib.sha256()
     for prefix, names in _walk(top, "", split):
         if (label := _label_of(prefix)) is not None:
@@ -50,8 +88,8 @@ def _walk(
         entries = sorted((e.name, _is_folder(e)) for e in scan if not is_clutter(e.name))
     children = {name.lower() for name, is_folder in entries if is_folder}
     has_splits = _label_of(prefix) is None and children >= {"train", "val"}
-    for is_folder, run in groupby(entries, key=lambda entry: entry[1]):
-        names = [name for name, _ in run if is_folder or _is_image(here + name)]
+    for is_folder, alike in groupby(entries, key=lambda entry: entry[1]):
+        names = [name for name, _ in alike if is_folder or _is_image(here + name)]
         if names and not is_folder:
             yield prefix, names
         for name in names if is_folder else ():
