@@ -38,7 +38,7 @@ from s2fnet.runtime.devices import pick_device
 from s2fnet.runtime.precision import float32_mode
 from s2fnet.training.feed import Feed
 from s2fnet.training.recipe import Recipe
-from s2fnet.training.step import Trainer
+from s2fnet.training.trainer import Trainer
 
 IMAGES = 1000
 # Height, width: near the shares of the paper's test sets, and ImageNet's usual size.

@@ -15,7 +15,7 @@ __lazy_modules__ = [
     "s2fnet.swap.checks",
     "s2f_kernels.fusion.fuse",
     "s2f_kernels.fusion.report",
-    "s2fnet.training.job",
+    "s2fnet.training.train",
     "s2fnet.training.run",
 ]
 
@@ -34,8 +34,8 @@ from s2fnet.scoring.explaining import explain
 from s2fnet.scoring.files import Scoring
 from s2fnet.scoring.prediction import predict_files
 from s2fnet.swap.checks import FuseError
-from s2fnet.training.job import train
 from s2fnet.training.run import Stopped
+from s2fnet.training.train import train
 
 __all__ = [
     "FuseError",

@@ -26,7 +26,7 @@ from s2fnet.scoring.metrics import Metrics, measure
 from s2fnet.training.feed import Feed
 from s2fnet.training.medians import FEWEST_BATCHES
 from s2fnet.training.recipe import Recipe
-from s2fnet.training.step import Trainer
+from s2fnet.training.trainer import Trainer
 
 _STEPS, _BATCH_SIZE, _LEARNING_RATE = 48, 8, 1e-3
 _MOST_HELD_OUT = 50  # per class

@@ -1,6 +1,6 @@
 """`s2fnet train`."""
 
-__lazy_modules__ = ["s2fnet.cli.terminal", "s2fnet.training", "s2fnet.training.run"]
+__lazy_modules__ = ["s2fnet.cli.terminal", "s2fnet.training.run", "s2fnet.training.train"]
 
 import dataclasses
 import shlex
@@ -18,9 +18,9 @@ from s2fnet.cli import options
 from s2fnet.cli.terminal import say, terminal
 from s2fnet.models.config import Lfa, Variant
 from s2fnet.runtime.settings import CHECKPOINT_SECONDS
-from s2fnet.training import job
 from s2fnet.training.recipe import Optimizer, Recipe, Schedule
 from s2fnet.training.run import Stopped
+from s2fnet.training.train import train as train_model
 
 
 def train(
@@ -114,7 +114,7 @@ def train(
         _stop_on_signals() as (stop, received),
     ):
         try:
-            job.train(
+            train_model(
                 output_dir,
                 resume=resume,
                 device=chosen,

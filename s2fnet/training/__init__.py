@@ -1,1 +1,1 @@
-"""Training: its recipe, a step, a run, and the run's folder."""
+"""A `Recipe` decides the weights, a `Trainer` takes the steps, and a `Run` lives in a folder."""

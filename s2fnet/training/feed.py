@@ -1,15 +1,17 @@
 """Which images an epoch draws, and what is done to them."""
 
-import threading
+from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
 from itertools import takewhile
+from threading import Event
 
 import numpy as np
 
 from s2f_kernels.nn import Smash
 from s2fnet.data.datasets.labelled import Labelled
 from s2fnet.data.images.augmentation import StrongViews
+from s2fnet.data.images.decoding import format_of, open_file, read_header
 from s2fnet.data.images.degrade import augment
 from s2fnet.data.loading.batch import Transform
 from s2fnet.data.loading.decoded import Decoded, window
@@ -17,8 +19,13 @@ from s2fnet.data.loading.loader import Batches
 from s2fnet.runtime.errors import require
 from s2fnet.runtime.monitor import Monitor
 from s2fnet.runtime.ranks import ALONE, Ranks
-from s2fnet.training.balance import balanced_shares
 from s2fnet.training.recipe import Recipe
+
+_SMALL_SOURCE = 16  # a smaller one is drawn no more often per image, or it would be memorised
+_SIDES = (400, 800)  # of the shorter side: small, medium and large images
+_LOSSY = ("JPEG", "WEBP", "AVIF", "HEIF")
+_ROUNDS = 20
+_MOST_BOOST = 8.0  # where few of a class's images have a trait, they must not stand for all
 
 
 class Feed:
@@ -51,13 +58,45 @@ class Feed:
         seed, size = (recipe.seed, epoch, ranks.rank), recipe.batch_size
         return Batches(self.paths, order, size, self.transforms, seed, ranks.share, self.decoded)
 
-    def prepare(self, workers: int | None, monitor: Monitor, stop: threading.Event) -> None:
-        """Decodes the images, if the recipe keeps them. `stop` leaves that half done."""
-        if self.recipe.decode_once is None:
-            return
-        count, cut = len(self.paths), partial(window, side=self.recipe.decode_once)
+    def decode(self, side: int, workers: int | None, monitor: Monitor, stop: Event) -> None:
+        """Keeps a window of each image, for all epochs. `stop` leaves that half done."""
+        count, cut = len(self.paths), partial(window, side=side)
         monitor.begin("Decoding", count)
         singly = Batches(self.paths, range(count), 1, [cut], (self.recipe.seed,))
         with closing(singly.load(workers)) as batches:
             wanted = takewhile(lambda _: not stop.is_set(), batches)
             self.decoded = Decoded(wanted, count, monitor)
+
+
+def balanced_shares(images: Labelled) -> np.ndarray:
+    """How often to draw each image, so that nothing but its pixels tells its class.
+
+    A source is a folder, and counts as the square root of its size.
+    """
+    _, source, sizes = np.unique(
+        [path.rpartition("/")[0] for path in images.paths], return_inverse=True, return_counts=True
+    )
+    traits = np.array([_traits_of(path) for path in images.paths]).T
+    return evened(np.maximum(sizes[source], _SMALL_SOURCE) ** -0.5, images.labels, traits)
+
+
+def evened(weights: np.ndarray, labels: np.ndarray, traits: Iterable[np.ndarray]) -> np.ndarray:
+    """Shares that give each class a half, and as nearly as can be half of every trait."""
+    weights = weights / np.bincount(labels, weights)[labels]
+    boosts, cells = np.ones(len(labels)), [2 * trait + labels for trait in traits]
+    for cell in cells * _ROUNDS:
+        totals = np.bincount(cell, weights * boosts, cell.max() + 2)
+        boosts *= np.sqrt(totals[cell ^ 1] / totals[cell])
+        boosts = boosts.clip(1 / _MOST_BOOST, _MOST_BOOST)
+    weights = weights * boosts
+    return weights / np.bincount(labels, weights)[labels] / 2
+
+
+def _traits_of(path: str) -> tuple[int, int]:
+    """Whether its format is lossy, and its range of sizes."""
+    try:
+        with open_file(path) as file:
+            header = read_header(file)
+    except Exception:  # the loader will name it
+        return 0, 0
+    return format_of(header) in _LOSSY, int(np.digitize(min(header.size), _SIDES))

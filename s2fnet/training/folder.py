@@ -1,5 +1,6 @@
-"""The files of a training run. Each is replaced atomically."""
+"""The files of a run. All but TensorBoard's curves are replaced atomically."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from s2fnet.runtime.text import csv_bytes
 
 METRICS_FILE = "metrics.csv"
 
-Row = dict[str, float | None]
+MetricsRow = dict[str, float | None]  # an epoch's, by column
 
 
 class RunFolder(ExitStack):
@@ -25,6 +26,7 @@ class RunFolder(ExitStack):
         super().__init__()
         self.path = Path(path)
         self.state_path = self.path / "training_state.pt"
+        self._curves: Any = None
 
     def read_state(self) -> dict[str, Any] | None:
         if not self.state_path.exists():
@@ -57,13 +59,25 @@ class RunFolder(ExitStack):
         return state
 
     def write_state(self, state: dict[str, Any]) -> None:
+        if self._curves:
+            self._curves.flush()
         with atomic_write(self.state_path) as draft, draft.open("wb") as file:
             torch.save({"format_version": formats.TRAINING_STATE_VERSION, **state}, file)
 
-    def model_path(self, name: str) -> Path:
-        return self.path / f"model_{name}.safetensors"
-
-    def write_metrics(self, history: list[Row]) -> None:
+    def write_metrics(self, history: list[MetricsRow]) -> None:
         rows = ([round(v, 6) if v else v for v in row.values()] for row in history)
         with atomic_write(self.path / METRICS_FILE) as draft:
             draft.write_bytes(csv_bytes([history[0].keys(), *rows]))
+
+    def open_curves(self, steps_done: int) -> None:
+        """What a killed run logged after its last checkpoint is hidden."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer = SummaryWriter(str(self.path / "tensorboard"), purge_step=steps_done + 1)
+        self._curves = self.enter_context(writer)
+
+    def log(self, steps_done: int, values: Mapping[str, float | None]) -> None:
+        """Adds to the curves, if they are open."""
+        for name, value in values.items() if self._curves else ():
+            if value is not None:
+                self._curves.add_scalar(name, value, steps_done)

@@ -53,18 +53,18 @@ def set_median_statistics(
 ) -> None:
     """`forward` runs the model in train mode. No other buffer changes, nor any if this raises."""
     norms = learning_norms(model)
-    momenta, statistics, samples = [norm.momentum for norm in norms], statistics_of(model), []
+    momenta, statistics, measured = [norm.momentum for norm in norms], statistics_of(model), []
     try:
         with torch.no_grad(), buffers_kept(model):
             for norm in norms:
                 norm.momentum = 1.0  # the running statistics are then the batch's own
             for views in batches:
                 forward(views)
-                samples.append(torch.cat([buffer.float() for buffer in statistics]))
+                measured.append(torch.cat([buffer.float() for buffer in statistics]))
     finally:
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum
-    if everyones := ranks.gather(sample.cpu().numpy() for sample in samples):
+    if everyones := ranks.gather(values.cpu().numpy() for values in measured):
         stacked = torch.from_numpy(np.stack(everyones))
         medians = stacked.median(0).values.split([*map(len, statistics)])
         for buffer, median in zip(statistics, medians, strict=True):

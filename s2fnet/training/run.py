@@ -1,4 +1,4 @@
-"""A training run: epochs, checkpoints, and going on after a break."""
+"""A run: the epochs of one model in one folder, with checkpoints to go on from after a break."""
 
 import math
 import threading
@@ -6,11 +6,14 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
+from s2f_kernels.modules import uncompiled
+from s2fnet.checkpoints import save, save_bare
+from s2fnet.data.datasets.labelled import Labelled
 from s2fnet.data.loading.batch import Batch
 from s2fnet.data.loading.workers import WorkerDied
 from s2fnet.runtime.devices import seeded
@@ -18,30 +21,18 @@ from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.ranks import RankMonitor
 from s2fnet.scoring.files import Scoring
 from s2fnet.training.feed import Feed
-from s2fnet.training.folder import Row, RunFolder
+from s2fnet.training.folder import MetricsRow, RunFolder
 from s2fnet.training.inputs import Inputs
-from s2fnet.training.learner import Learner
 from s2fnet.training.medians import FEWEST_BATCHES, batches_after, statistics_of, whole_batches
-from s2fnet.training.step import Trainer
-from s2fnet.training.tensorboard import Board
+from s2fnet.training.trainer import Trainer
 from s2fnet.training.unreadable import Census, Tally
-from s2fnet.training.validation import Validation, is_best
+from s2fnet.training.validation import is_best, validate
 
 _GPU_STEPS_PER_LOOK = 25  # reading the loss makes the host wait for the GPU
 
 
 class Stopped(Exception):
     """Training was asked to stop, and has saved its state."""
-
-
-class Controls(NamedTuple):
-    """What may differ between the parts of a resumed run, since it moves no weight."""
-
-    monitor: RankMonitor
-    board: Board
-    stop: threading.Event
-    workers: int | None
-    checkpoint_seconds: float
 
 
 @dataclass
@@ -55,51 +46,52 @@ class _Epoch:
     seconds: float = 0.0
 
 
+@dataclass
 class Run:
-    def __init__(
-        self,
-        learner: Learner,
-        trainer: Trainer,
-        inputs: Inputs,
-        folder: RunFolder,
-        controls: Controls,
-    ) -> None:
-        self.learner, self.trainer, self.inputs, self.folder = learner, trainer, inputs, folder
+    trainer: Trainer
+    description: dict[str, Any]  # of the model, for the training state
+    inputs: Inputs
+    folder: RunFolder
+    # These move no weight, so they may differ after a break.
+    monitor: RankMonitor
+    stop: threading.Event
+    workers: int | None
+    checkpoint_seconds: float
+
+    def __post_init__(self) -> None:
+        trainer, images = self.trainer, self.inputs.training
         self.model, self.recipe, self.ranks = trainer.model, trainer.recipe, trainer.ranks
-        self.monitor, self.board, self.stop, self.workers, self.checkpoint_seconds = controls
-        self.history: list[Row] = []
-        self.epoch, self.saved_at = _Epoch(), time.monotonic()
-        self.census = Census(inputs.training, self.recipe.train_root)
-        self.feed = Feed(inputs.training, trainer.views, self.recipe, self.ranks)
+        self.history: list[MetricsRow] = []
+        self.epoch, self.saved_at, self.has_validated = _Epoch(), time.monotonic(), False
+        self.census = Census(images, self.recipe.train_root)
+        self.feed = Feed(images, trainer.views, self.recipe, self.ranks)
         self.steps_per_epoch = -(-self.feed.epoch_size // self.recipe.batch_size)
-        self.validation = None
-        if inputs.validation:
-            seed, precision, root = self.recipe.seed, self.recipe.precision, self.recipe.val_root
-            scoring = Scoring(
-                seed, precision, num_workers=self.workers, transform=learner.transform
-            )
-            self.validation = Validation(inputs.validation, str(root), scoring, self.monitor)
 
     @property
     def steps_done(self) -> int:
         return len(self.history) * self.steps_per_epoch + self.epoch.steps
 
-    def start(self) -> None:
-        self.ranks.follow_leader(self._tensors())
-        self._checkpoint()
+    def train(self, state: dict[str, Any] | None, tensorboard: bool) -> list[MetricsRow]:
+        """From the start, or from a training `state`, to the last epoch."""
+        if state is None:
+            self.ranks.follow_leader(weight.detach() for weight in self.model.parameters())
+        else:
+            self.trainer.load_state_dict(state["trainer"])
+            self.history, self.epoch = state["history"], _Epoch(**state["epoch"])
+            self.monitor.note(f"Resuming after {self._position()}")
+        self._checkpoint()  # on resuming too, so that a higher --epochs holds from now on
+        if tensorboard:
+            self.ranks.leader(lambda: self.folder.open_curves(self.steps_done))
+        if (side := self.recipe.decode_once) and len(self.history) < self.recipe.epochs:
+            self.ranks.each(lambda: self.feed.decode(side, self.workers, self.monitor, self.stop))
+            if self.ranks.total(self.stop.is_set()) != [0]:
+                self._stop()
+        while len(self.history) < self.recipe.epochs:
+            self._train_epoch()
+            self._end_epoch()
+        return self.history
 
-    def resume(self, state: dict[str, Any]) -> None:
-        self.trainer.load_state_dict(state["trainer"])
-        self.history, self.epoch = state["history"], _Epoch(**state["epoch"])
-        self.monitor.note(f"Resuming after {self._position()}")
-        self._checkpoint()  # a higher --epochs holds from now on
-
-    def prepare(self) -> None:
-        self.ranks.each(lambda: self.feed.prepare(self.workers, self.monitor, self.stop))
-        if self.recipe.decode_once and self.ranks.total(self.stop.is_set()) != [0]:
-            self._stop()
-
-    def train_epoch(self) -> None:
+    def _train_epoch(self) -> None:
         epoch, number, trainer = self.epoch, len(self.history) + 1, self.trainer
         labels, tally = self.inputs.training.labels, Tally(self.census)
         batches = self.feed.batches(number)
@@ -140,7 +132,7 @@ class Run:
                 if must_look or not on_gpu or epoch.steps % _GPU_STEPS_PER_LOOK == 0:
                     look()
                     self.monitor.advance(len(files), epoch.loss_sum / max(epoch.images, 1))
-                    self.board.log(self.steps_done, {"step_loss": loss.item()} if images else {})
+                    self.folder.log(self.steps_done, {"step_loss": loss.item()} if images else {})
                 else:
                     self.monitor.advance(len(files))
                 if stopping or saving:
@@ -183,9 +175,8 @@ class Run:
     def _own_randomness(self) -> AbstractContextManager[None]:
         """A user's module may draw, as dropout does, and must draw the same after a resume."""
         entropy = self.recipe.seed, self.steps_done, self.ranks.rank, 1
-        return (
-            nullcontext() if self.learner.config else seeded(*entropy, device=self.trainer.device)
-        )
+        is_ours = self.description["config"]
+        return nullcontext() if is_ours else seeded(*entropy, device=self.trainer.device)
 
     def _settle(self, count: int) -> None:
         """The batches are always the same, so that a break changes no saved model."""
@@ -196,36 +187,39 @@ class Run:
         with closing(loaded), self._own_randomness():
             self.trainer.settle(batch.data for batch in loaded)
 
-    def end_epoch(self) -> None:
+    def _end_epoch(self) -> None:
         self._settle(batches_after(self.steps_per_epoch))
         self._agree_on_weights()
         epoch, number = self.epoch, len(self.history) + 1
-        row: Row = {
+        row: MetricsRow = {
             "epoch": number,
             "train_loss": epoch.loss_sum / epoch.images,
             "train_images": epoch.images,
             "train_skipped": epoch.skipped,
             "images_per_second": epoch.images / epoch.seconds,
         }
-        if self.validation:
-            row |= self._validate(self.validation)
+        if self.inputs.validation:
+            row |= self._validate(self.inputs.validation)
         best = is_best(row, self.history)
         self.history, self.epoch = [*self.history, row], _Epoch()
 
         def write() -> None:
             # Before the state: after a kill in between, the epoch's end is done again.
             for name in [f"epoch_{number}"] + ["best"] * best:
-                self.learner.save(self.folder.model_path(name))
+                self._save_model(name)
             self.folder.write_metrics(self.history)
-            self.board.log(self.steps_done, row)
+            self.folder.log(self.steps_done, row)
 
         self.ranks.leader(write)
         self._checkpoint()
         self.monitor.note(_summarise(row) + ", the best so far" * best)
 
-    def _validate(self, validation: Validation) -> Row:
+    def _validate(self, images: Labelled) -> MetricsRow:
+        recipe, own = self.recipe, self.trainer.transform
+        scoring = Scoring(recipe.seed, recipe.precision, num_workers=self.workers, transform=own)
+        root, check, self.has_validated = str(recipe.val_root), not self.has_validated, True
         try:
-            row = validation.run(self.model, self.stop)
+            row = validate(self.model, images, root, scoring, self.monitor, self.stop, check)
         except ValueError:  # its files are lost, but the epoch need not be
             self._checkpoint()
             raise
@@ -238,9 +232,6 @@ class Run:
                 f"The last good checkpoint is in {self.folder.path}; try a lower --lr"
             )
 
-    def _tensors(self) -> list[torch.Tensor]:
-        return [tensor.detach() for tensor in (*self.model.parameters(), *self.model.buffers())]
-
     def _agree_on_weights(self) -> None:
         self.ranks.follow_leader(self.model.buffers())  # each process has its own
         learned = [*self.trainer.parameters, *statistics_of(self.model)]
@@ -251,7 +242,7 @@ class Run:
         self._agree_on_weights()
         state = {
             "recipe": asdict(self.recipe),
-            **self.learner.description(),
+            **self.description,
             "data": self.inputs.fingerprints,
             "reading": self.inputs.reading,
             "history": self.history,
@@ -260,12 +251,15 @@ class Run:
         }
 
         def write() -> None:
-            self.board.flush()
             self.folder.write_state(state)
-            self.learner.save(self.folder.model_path("latest"))
+            self._save_model("latest")
 
         self.ranks.leader(write)
         self.saved_at = time.monotonic()
+
+    def _save_model(self, name: str) -> None:
+        write = save if self.description["config"] else save_bare
+        write(uncompiled(self.model), self.folder.path / f"model_{name}.safetensors")
 
     def _stop(self) -> NoReturn:
         self._checkpoint()
@@ -283,7 +277,7 @@ def _next_of(loaded: Iterator[Batch]) -> tuple[Batch, str]:
         return Batch(torch.empty(0), []), str(death)
 
 
-def _summarise(row: Row) -> str:
+def _summarise(row: MetricsRow) -> str:
     parts = [f"loss {row['train_loss']:.4f}", f"{row['images_per_second']:,.0f} images/s"]
     if row.get("val_ap") is not None:
         parts.append(f"validation accuracy {row['val_accuracy']:.4f}, AP {row['val_ap']:.4f}")

@@ -12,40 +12,48 @@ from s2fnet.data.datasets.labelled import Labelled
 from s2fnet.runtime.ranks import RankMonitor
 from s2fnet.scoring.files import Scoring, score
 from s2fnet.scoring.metrics import measure
-from s2fnet.training.folder import Row
+from s2fnet.training.folder import MetricsRow
 from s2fnet.training.unreadable import require_usable
 
 
-class Validation:
-    def __init__(self, images: Labelled, root: str, scoring: Scoring, monitor: RankMonitor) -> None:
-        self.images, self.root, self.scoring, self.monitor = images, root, scoring, monitor
-        self._checked = False
+def validate(
+    model: nn.Module,
+    images: Labelled,
+    root: str,
+    scoring: Scoring,
+    monitor: RankMonitor,
+    stop: threading.Event,
+    check: bool,
+) -> MetricsRow | None:
+    """None if it was asked to stop. Each image is scored once, by one of the processes."""
+    paths, labels, ranks = images.paths, images.labels, monitor.ranks
+    mine = np.arange(len(paths))[ranks.share]
+    monitor.begin("Validating", len(mine))
 
-    def run(self, model: nn.Module, stop: threading.Event) -> Row | None:
-        """None if it was asked to stop. Each image is scored once, by one of the processes."""
-        paths, ranks = self.images.paths, self.monitor.ranks
-        mine = np.arange(len(paths))[ranks.share]
-        self.monitor.begin("Validating", len(mine))
-        check, self._checked = not self._checked, True
+    def my_scores() -> Iterator[tuple[list[int], np.ndarray, list[str]]]:
+        batches = score(model, paths, scoring, monitor, mine, check=check)
+        with closing(batches), _evaluating(model):
+            for batch in takewhile(lambda _: not stop.is_set(), batches):
+                yield batch.indices, batch.data.numpy(), [*map(str, batch.skipped)]
 
-        def my_scores() -> Iterator[tuple[list[int], np.ndarray, list[str]]]:
-            batches = score(model, paths, self.scoring, self.monitor, mine, check=check)
-            with closing(batches), _evaluating(model):
-                for batch in takewhile(lambda _: not stop.is_set(), batches):
-                    yield batch.indices, batch.data.numpy(), [*map(str, batch.skipped)]
-
-        logits, skipped = np.full(len(paths), np.nan), []
-        for indices, values, faults in ranks.gather(my_scores()):
-            logits[indices] = values
-            skipped += faults
-        if np.isnan(logits).sum() > len(skipped):
-            return None
-        labels = self.images.labels
-        files, lost = (
-            np.bincount(part, minlength=2) for part in (labels, labels[np.isnan(logits)])
-        )
-        require_usable(self.root, files, lost, "".join(skipped[-1:]))
-        return _row(labels, logits)
+    logits, skipped = np.full(len(paths), np.nan), []
+    for indices, values, faults in ranks.gather(my_scores()):
+        logits[indices] = values
+        skipped += faults
+    unscored = np.isnan(logits)
+    if unscored.sum() > len(skipped):
+        return None
+    files, lost = (np.bincount(part, minlength=2) for part in (labels, labels[unscored]))
+    require_usable(root, files, lost, "".join(skipped[-1:]))
+    metrics = measure(labels, logits)
+    losses = np.logaddexp(0, np.where(labels, -logits, logits)[~unscored])
+    names = ("val_accuracy", "val_ap", "val_r_acc", "val_f_acc")
+    return {
+        "val_loss": float(losses.mean()),
+        **dict(zip(names, metrics.fractions, strict=True)),
+        "val_images": len(losses),
+        "val_skipped": metrics.skipped,
+    }
 
 
 @contextmanager
@@ -60,22 +68,10 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             part.training = training
 
 
-def _row(labels: np.ndarray, logits: np.ndarray) -> Row:
-    metrics = measure(labels, logits)
-    losses = np.logaddexp(0, np.where(labels, -logits, logits)[~np.isnan(logits)])
-    names = ("val_accuracy", "val_ap", "val_r_acc", "val_f_acc")
-    return {
-        "val_loss": float(losses.mean()),
-        **dict(zip(names, metrics.fractions, strict=True)),
-        "val_images": len(losses),
-        "val_skipped": metrics.skipped,
-    }
-
-
-def is_best(row: Row, earlier: list[Row]) -> bool:
+def is_best(row: MetricsRow, earlier: list[MetricsRow]) -> bool:
     return row.get("val_ap") is not None and all(_merit(row) > _merit(r) for r in earlier)
 
 
-def _merit(row: Row) -> tuple[float, float]:
+def _merit(row: MetricsRow) -> tuple[float, float]:
     """AP reaches 1 early on the training generator; the lower loss then decides."""
     return row["val_ap"] or 0.0, -(row["val_loss"] or 0.0)

@@ -21,7 +21,7 @@ sys.modules["pillow_heif"] = sys.modules["tensorboard"] = None
 if hasattr(sys, "set_lazy_imports_filter"):
     sys.set_lazy_imports_filter(lambda importer, *_: not importer.startswith("s2f"))
 import s2fnet.cli
-print("s2fnet.training.job" in sys.modules, torch.cuda.is_initialized())
+print("s2fnet.training.train" in sys.modules, torch.cuda.is_initialized())
 """
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from s2fnet.runtime.ranks import ALONE, join_ranks
 from s2fnet.training.recipe import Recipe
-from s2fnet.training.step import Trainer
+from s2fnet.training.trainer import Trainer
 from tests.agreement import random_views
 
 LAYOUTS = ("contiguous", "channels_last", "shuffled", "with gaps")

@@ -16,7 +16,7 @@ from s2f_kernels.cases import relative_error
 from s2fnet import S2FNet, fuse
 from s2fnet.runtime.precision import conv_without_tf32, float32_mode
 from s2fnet.training.recipe import Recipe
-from s2fnet.training.step import Trainer
+from s2fnet.training.trainer import Trainer
 from tests.agreement import random_views
 from tests.backends import REAL
 from tests.s2f_kernels.fusion.fusing import steps_of

@@ -19,7 +19,6 @@ from examples.public_models import Release
 from s2fnet.cli import options
 from s2fnet.data.datasets.folders import find_images
 from s2fnet.data.loading.loader import Batches
-from s2fnet.training import job
 from tests.agreement import assert_same_state
 from tests.backends import REAL, on
 from tests.s2fnet.pictures import lively_model, write_set
@@ -183,7 +182,7 @@ def test_a_command_and_a_training_run_make_their_card_current(cards, tmp_path, m
 
     with options.process_on("cuda:1", "fp32"):
         assert (cards.current, torch.backends.cudnn.conv.fp32_precision) == (1, "ieee")
-    monkeypatch.setattr(job, "join_ranks", stop)
+    monkeypatch.setattr("s2fnet.training.train.join_ranks", stop)
     with pytest.raises(InterruptedError, match="1"):
         s2fnet.train(tmp_path, device="cuda:1")
     assert cards.current == 0

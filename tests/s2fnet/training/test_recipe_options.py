@@ -18,12 +18,11 @@ from s2fnet.data.images.augmentation import StrongViews
 from s2fnet.data.loading import loader
 from s2fnet.runtime.devices import seeded
 from s2fnet.runtime.monitor import LOG
-from s2fnet.training.balance import balanced_shares, evened
-from s2fnet.training.feed import Feed
+from s2fnet.training.feed import Feed, balanced_shares, evened
 from s2fnet.training.recipe import Recipe
 from s2fnet.training.run import Stopped
 from s2fnet.training.soap import Soap
-from s2fnet.training.step import Trainer
+from s2fnet.training.trainer import Trainer
 from tests.agreement import assert_same_state
 from tests.s2fnet.pictures import After, Recorder, write_bad_files, write_set
 
@@ -91,7 +90,7 @@ def test_a_window_is_a_part_of_its_image_that_starts_on_a_block(tmp_path):
         (tmp_path / name).mkdir()
         Image.fromarray(np.uint8(np.dstack([rows, columns, rows]))).save(tmp_path / name / "a.png")
     feed = Feed(find_labelled(tmp_path, TRAINING), Smash(), Recipe("", decode_once=100))
-    feed.prepare(0, LOG, threading.Event())
+    feed.decode(100, 0, LOG, threading.Event())
     for index in (0, 1):
         top = int((kept := feed.decoded.get(index))[0, 0, 0])
         assert top % 16 == 0

@@ -12,7 +12,7 @@ from s2fnet import ModelConfig, PatchCraft, S2FNet, evaluate, load, save, train
 from s2fnet.training.folder import RunFolder
 from s2fnet.training.recipe import Recipe
 from s2fnet.training.run import Stopped
-from s2fnet.training.step import Trainer
+from s2fnet.training.trainer import Trainer
 from tests.agreement import assert_same_state
 from tests.backends import REAL, on
 from tests.s2fnet.pictures import After, Recorder, read_csv, write_bad_files, write_set

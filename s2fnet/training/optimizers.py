@@ -1,12 +1,37 @@
-"""A moving average of the weights, which takes their place whenever the model is looked at."""
+"""Adam for weights in any layout, and a moving average of the weights. SOAP has its own file."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from s2f_kernels._torch import foreach_copy_, foreach_lerp_
 
 _MOST_OF_THE_RUN = 0.1  # early on, the first weights would outweigh what has been learned
+
+
+class Adam(torch.optim.Adam):
+    """torch's fused kernel reads a weight, its gradient and its moments as flat memory, and on the
+    CPU nothing checks that they lie alike.
+    """
+
+    def __init__(self, parameters: list[Tensor], lr: float, weight_decay: float) -> None:
+        fused = all(map(_has_no_gaps, parameters))
+        super().__init__(parameters, lr, weight_decay=weight_decay, fused=fused)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The stored run may have had another layout."""
+        own = {"fused": self.defaults["fused"]}
+        groups = [group | own for group in state_dict["param_groups"]]
+        super().load_state_dict(state_dict | {"param_groups": groups})
+        for weight, state in self.state.items():
+            for name in ("exp_avg", "exp_avg_sq"):
+                state[name] = torch.empty_like(weight).copy_(state[name])
+
+
+def _has_no_gaps(weight: Tensor) -> bool:
+    axes = sorted(range(weight.ndim), key=weight.stride, reverse=True)
+    return weight.permute(axes).is_contiguous()
 
 
 class Average:

@@ -1,4 +1,4 @@
-"""One step of training, on binary cross-entropy."""
+"""Steps of the optimiser, each on one batch's binary cross-entropy."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,9 +16,8 @@ from s2fnet.models.inference import logits_of, runs_fused
 from s2fnet.runtime.precision import autocast, float32_mode
 from s2fnet.runtime.ranks import ALONE, Ranks
 from s2fnet.scoring.files import transform_for
-from s2fnet.training.adam import Adam
-from s2fnet.training.average import Average
 from s2fnet.training.medians import learning_norms, set_median_statistics
+from s2fnet.training.optimizers import Adam, Average
 from s2fnet.training.recipe import Recipe
 from s2fnet.training.soap import Soap
 
@@ -35,11 +34,8 @@ class Trainer:
         ranks: Ranks = ALONE,
         transform: Transform | None = None,
     ) -> None:
-        self.model, self.recipe, self.ranks = (
-            model if model.training else model.train(),
-            recipe,
-            ranks,
-        )
+        self.model = model if model.training else model.train()
+        self.recipe, self.ranks, self.transform = recipe, ranks, transform
         self.views = transform_for(model, transform)
         self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         self.device = self.parameters[0].device
@@ -52,9 +48,8 @@ class Trainer:
         # SyncBatchNorm waits for every process, so none may sit a step out.
         self.needs_all = ranks.size > 1 and any(isinstance(n, nn.SyncBatchNorm) for n in norms)
         # Over features, or a 1×1 map, BatchNorm refuses a batch of one.
-        self._needs_two = bool(norms) and (
-            transform is not None or _has_flat_norm(norms) or _ends_in_a_pixel(model)
-        )
+        may_be_flat = transform is not None or any(isinstance(n, nn.BatchNorm1d) for n in norms)
+        self._needs_two = bool(norms) and (may_be_flat or _ends_in_a_pixel(model))
 
     def step(self, views: Tensor, labels: np.ndarray, total: int, pace: float = 1.0) -> Tensor:
         """Learns from this process's part, perhaps empty, of `total` images, at `pace` × lr.
@@ -125,16 +120,9 @@ class Trainer:
             part.load_state_dict(state[name])
 
     def _parts(self) -> dict[str, Any]:
-        parts = {
-            "model": uncompiled(self.model),
-            "optimizer": self.optimizer,
-            "scaler": self.scaler,
-        }
+        model = uncompiled(self.model)
+        parts = {"model": model, "optimizer": self.optimizer, "scaler": self.scaler}
         return parts | ({"average": self.average} if self.average else {})
-
-
-def _has_flat_norm(norms: list[nn.Module]) -> bool:
-    return any(isinstance(norm, nn.BatchNorm1d) for norm in norms)
 
 
 def _ends_in_a_pixel(model: nn.Module) -> bool:
