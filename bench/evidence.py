@@ -15,7 +15,7 @@ from s2f_kernels.pixels import from_pillow
 from s2fnet import read_image
 from s2fnet.data.datasets.folders import find_images
 from s2fnet.data.images.degrade import to_pillow
-from s2fnet.verdicts.evidence import first_doubt
+from s2fnet.verdicts.checks import first_failed
 
 PATCH = 32
 
@@ -112,7 +112,7 @@ def main():
     paths = list(find_images(*options.folders))
     paths = random.Random(0).sample(paths, min(options.limit, len(paths)))
     copies = {n: f for n, f in (ORDINARY | SPOILED).items() if n in (options.only or [n])}
-    doubts, seconds = defaultdict(Counter), Counter()
+    failed_checks, seconds = defaultdict(Counter), Counter()
     for path in paths:
         start = time.process_time()
         try:
@@ -121,12 +121,12 @@ def main():
             print(f"skipped {error}")
             continue
         decoded = time.process_time()
-        first_doubt(pixels, PATCH)
+        first_failed(pixels, PATCH)
         seconds.update(decoding=decoded - start, checks=time.process_time() - decoded)
         image = to_pillow(pixels)
         for name, copy in copies.items():
-            doubts[name][first_doubt(from_pillow(copy(image)), PATCH)] += 1
-    for name, counts in doubts.items():
+            failed_checks[name][first_failed(from_pillow(copy(image)), PATCH)] += 1
+    for name, counts in failed_checks.items():
         total = counts.total()
         fired = 1 - counts.pop(None, 0) / total
         each = ", ".join(f"{check} {n / total:.1%}" for check, n in counts.most_common())

@@ -10,7 +10,7 @@ __lazy_modules__ = [
     "s2fnet.scoring.calibrating",
     "s2fnet.scoring.evaluation",
     "s2fnet.scoring.explaining",
-    "s2fnet.scoring.files",
+    "s2fnet.scoring.scorer",
     "s2fnet.scoring.prediction",
     "s2fnet.swap.checks",
     "s2f_kernels.fusion.fuse",
@@ -31,8 +31,8 @@ from s2fnet.runtime.monitor import Monitor
 from s2fnet.scoring.calibrating import calibrate
 from s2fnet.scoring.evaluation import evaluate
 from s2fnet.scoring.explaining import explain
-from s2fnet.scoring.files import Scoring
 from s2fnet.scoring.prediction import predict_files
+from s2fnet.scoring.scorer import Scoring
 from s2fnet.swap.checks import FuseError
 from s2fnet.training.run import Stopped
 from s2fnet.training.train import train

@@ -21,8 +21,8 @@ from s2fnet.plots.patches import plot_patches
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.settings import SEED, PathLike
-from s2fnet.scoring.files import score
 from s2fnet.scoring.metrics import Metrics, measure
+from s2fnet.scoring.scorer import Scorer
 from s2fnet.training.feed import Feed
 from s2fnet.training.medians import FEWEST_BATCHES
 from s2fnet.training.recipe import Recipe
@@ -68,7 +68,7 @@ def run_demo(
         trainer.settle(views for views, _ in batches[-FEWEST_BATCHES:])
         logits = np.full(len(held_out.paths), np.nan)
         monitor.begin("Scoring held-out images", len(logits))
-        for batch in score(trainer.model, held_out.paths, monitor=monitor):
+        for batch in Scorer(trainer.model).score(held_out.paths, monitor):
             logits[batch.indices] = batch.data.numpy()
         if np.isnan(logits).all():
             raise InputError(f"{data}: none of the held-out images can be used")

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from s2fnet.cli import calibrate, check, explain, plot, score, train
+from s2fnet.cli import check, evaluate, plot, predict, train
 from s2fnet.memory import keep_freed_memory
 
 app = typer.Typer(
@@ -17,10 +17,10 @@ app = typer.Typer(
     rich_markup_mode=None,  # laying it out with Rich would double the time of --help
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(score.predict)
-app.command()(explain.explain)
-app.command("eval")(score.evaluate)
-app.command()(calibrate.calibrate)
+app.command()(predict.predict)
+app.command()(predict.explain)
+app.command("eval")(evaluate.evaluate)
+app.command()(evaluate.calibrate)
 app.command()(train.train)
 app.add_typer(plot.app, name="plot")
 app.command()(check.check)

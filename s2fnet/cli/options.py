@@ -59,6 +59,9 @@ Threshold = Annotated[
 BatchSize = Annotated[
     int | None, Option(help="Images per batch.", min=1, show_default="8, on a GPU 32")
 ]
+Resume = Annotated[
+    bool, Option("--resume", help="Go on where the same command stopped writing --output.")
+]
 Real = Annotated[
     Path | None,
     Option(help="One folder of real images for all sets. Unlabelled images are then fake."),

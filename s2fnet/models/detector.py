@@ -17,8 +17,7 @@ from s2f_kernels.checks import PIXELS, check_tensor
 from s2f_kernels.fused import Branch, Wiring, family, fused_features
 from s2f_kernels.modules import unwrapped
 from s2f_kernels.nn import Smash
-from s2fnet.data.images.draws import repeated
-from s2fnet.data.loading.batch import Examine
+from s2fnet.data.loading.batch import Checker, repeated
 from s2fnet.data.loading.in_memory import ImageLike, as_many, batches_of
 from s2fnet.models.config import ModelConfig
 from s2fnet.models.edits import Outline, first_edit, outline_of
@@ -154,16 +153,16 @@ class Detector(nn.Module):
     ) -> list[Verdict]:
         """What `s2fnet predict` says of each image: its probability, the answer, and why."""
         judge = self.judge(threshold)
-        scores = self._scores(images, seed, judge.doubt)
-        return [judge.verdict(judge.logit(score), doubt) for score, doubt in scores]
+        scores = self._scores(images, seed, judge.failed_check)
+        return [judge.verdict(judge.logit(score), failed) for score, failed in scores]
 
     def _scores(
-        self, images: Images, seed: int | None, examine: Examine | None = None
+        self, images: Images, seed: int | None, check: Checker | None = None
     ) -> Iterator[tuple[float, str | None]]:
         draws, size = self.config.draws, self.config.images_per_batch(_PREDICT_BATCH)
-        batches = batches_of(as_many(images), repeated(self.transform(seed), draws), size, examine)
+        batches = batches_of(as_many(images), repeated(self.transform(seed), draws), size, check)
         for batch in infer(self, batches, "images[{}]".format, draws=draws):
-            yield from zip(batch.data.tolist(), batch.doubts, strict=True)
+            yield from zip(batch.data.tolist(), batch.failed_checks, strict=True)
 
     def _head_may_run_by_rows(self) -> bool:
         """A graph must serve every batch size, and a hook expects the whole batch."""

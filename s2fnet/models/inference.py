@@ -5,22 +5,26 @@ nothing that another thread could see.
 """
 
 from collections.abc import Callable, Generator, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from s2f_kernels.selftest import KernelMismatchError, runs_gpu_kernels, verified
 from s2fnet.data.loading.batch import Batch
-from s2fnet.models.eval_mode import in_eval_mode
-from s2fnet.runtime.devices import made_current
+from s2fnet.models.eval_mode import buffers_kept, in_eval_mode
+from s2fnet.runtime.devices import made_current, seeded
 from s2fnet.runtime.forks import protect_forked_children
 from s2fnet.runtime.precision import autocast, float32_mode
 from s2fnet.runtime.settings import Precision
 
-Output = Callable[[Any, Tensor], Tensor]  # from a model and views
+Forward = Callable[[Any, Tensor], Tensor]  # from a model and views to a row for each image
 
 # A pass over draws takes views of so many pixels in all.
 _CPU_PASS, _GPU_PASS = 2**18, 2**21
+_VERIFIED_IMAGES = 3
+_LOSS_SCALE = 2.0**12  # keeps float16 gradients in range, as the job's own scaler does
 
 
 def logits_of(model: nn.Module, views: Tensor) -> Tensor:
@@ -53,15 +57,17 @@ def infer(
     batches: Iterable[Batch],
     name_of: Callable[[int], str],
     precision: Precision = "fp32",
-    output: Output = logits_of,
+    forward: Forward = logits_of,
     pad_to: int = 0,
     draws: int = 1,
     each_draw: bool = False,
+    verify: bool = False,
 ) -> Generator[Batch, None, None]:
-    """The batches, with each image's `output` in place of its views, in float64 on the CPU.
+    """The batches, with what `forward` returns in place of the views, in float64 on the CPU.
 
     The model runs where its weights are, as in eval mode, on at least `pad_to` views at a time.
     Several `draws` are the second axis of the views, and are averaged unless `each_draw` is set.
+    `verify` first tries the kernels on the first images.
     """
     protect_forked_children()
     device = device_of(model)
@@ -71,7 +77,7 @@ def infer(
         count = len(views)
         if count < least:
             views = torch.cat([views, views.new_zeros(least - count, *views.shape[1:])])
-        return output(evaluating, views)[:count]
+        return forward(evaluating, views)[:count]
 
     def passes(evaluating: Any, views: Tensor) -> Tensor:
         size = max((_GPU_PASS if on_gpu else _CPU_PASS) // views.shape[-1] ** 2, 1)
@@ -106,8 +112,44 @@ def infer(
 
     running = []
     for batch in batches:
+        if verify and batch.indices:
+            first = batch.data if draws == 1 else batch.data[:, 0].contiguous()
+            verify_kernels(model, first, precision, training=False)
+            verify = False
         running.append(launch(batch))
         if len(running) > on_gpu:  # a GPU gets its next batch before we wait for the last
             yield collect(*running.pop(0))
     if running:
         yield collect(*running.pop())
+
+
+def verify_kernels(model: nn.Module, views: Tensor, precision: Precision, training: bool) -> None:
+    """Before a job on a GPU, whose kernels were compiled here: compares them with their references.
+
+    Raises KernelMismatchError. The model, its gradients and the random state stay as they are.
+    Any module will do: only the steps that our kernels take in it are compared. In training with
+    SyncBatchNorm, every process must call this at the same point.
+    """
+    device = device_of(model)
+    if getattr(model, "fused", True) is False or not runs_gpu_kernels(device):
+        return
+    subject = model if training else in_eval_mode(model)
+    try:
+        with (
+            made_current(device),
+            buffers_kept(model) if training else nullcontext(),
+            seeded(0, device=device),
+            torch.set_grad_enabled(training),
+            float32_mode(precision, device, runs_fused(subject, device)),
+            verified(),
+        ):
+            with autocast(precision, device):
+                logits = logits_of(subject, views[:_VERIFIED_IMAGES].to(device)).float()
+            if training:
+                parameters = [p for p in model.parameters() if p.requires_grad]
+                torch.autograd.grad(logits.mean() * _LOSS_SCALE, parameters, allow_unused=True)
+    except KernelMismatchError as error:
+        raise KernelMismatchError(
+            f"on {device}, {error}. Use --no-fused, or fused=False in Python, and please report "
+            "this with the output of `s2fnet check`"
+        ) from None

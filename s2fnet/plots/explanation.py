@@ -12,19 +12,19 @@ from PIL import ExifTags, Image, ImageOps
 from s2fnet.data.images.degrade import to_pillow
 from s2fnet.plots import CLASS_COLOURS, new_figure, plain, show
 from s2fnet.scoring.explaining import Explanation
-from s2fnet.verdicts.judge import REASONS, UNSURE, WEAK
+from s2fnet.verdicts.judge import UNSURE
 
 _REAL, _FAKE = CLASS_COLOURS
 _COLOURS = {"real": _REAL, "fake": _FAKE, UNSURE: "#555555"}
 _HEAT = LinearSegmentedColormap.from_list("evidence", [_REAL, "white", _FAKE])
 _PREVIEW = (1200, 1200)
-_OPACITY, _DOUBTED_OPACITY = 0.6, 0.3
+_OPACITY, _FAINT_OPACITY = 0.6, 0.3
 _LINE = 38  # characters
 _CAVEAT = (
     "The map scores each part on its own, which is less reliable than the whole. It does not show "
     "where a picture was edited. A verdict is no proof about anyone's work."
 )
-_DOUBTED = "For that reason, neither the number nor the map can be trusted."
+_UNTRUSTED = "For that reason, neither the number nor the map can be trusted."
 
 
 def plot_explanation(explanation: Explanation) -> Figure:
@@ -43,7 +43,7 @@ def plot_explanation(explanation: Explanation) -> Figure:
     show(left, np.asarray(preview), name, extent=extent)
     grey = np.asarray(preview.convert("L"))
     show(middle, grey, "evidence, part by part", cmap="gray", vmin=0, vmax=255, extent=extent)
-    opacity = _DOUBTED_OPACITY if _is_doubted(explanation) else _OPACITY
+    opacity = _FAINT_OPACITY if explanation.verdict.failed_a_check else _OPACITY
     colours = middle.imshow(
         heat, _HEAT, vmin=0, vmax=1, alpha=opacity, extent=extent, interpolation="bilinear"
     )
@@ -58,14 +58,10 @@ def _upright(image: Image.Image, orientation: int) -> Image.Image:
     return ImageOps.exif_transpose(image)
 
 
-def _is_doubted(explanation: Explanation) -> bool:
-    return explanation.verdict.reason not in (None, REASONS[WEAK])
-
-
 def _write_verdict(axes: Axes, explanation: Explanation) -> None:
     (probability, prediction, reason), judge = explanation.verdict, explanation.judge
     paragraphs = [f"{reason[0].upper()}{reason[1:]}."] if reason else []
-    paragraphs += [_DOUBTED] if _is_doubted(explanation) else []
+    paragraphs += [_UNTRUSTED] if explanation.verdict.failed_a_check else []
     rule = f"Fake from {judge.cut:.3g}."
     if judge.scale and judge.has_thresholds:
         rule = f"Real below {judge.scale.real_below:.3f}, fake above {judge.scale.fake_above:.3f}."

@@ -12,7 +12,7 @@ from s2fnet.models.detector import Detector
 from s2fnet.plots import CLASS_COLOURS, new_figure, plain
 from s2fnet.plots.sample import Sample
 from s2fnet.runtime.errors import InputError
-from s2fnet.scoring.files import Scoring, score
+from s2fnet.scoring.scorer import Scorer, Scoring
 
 _MARKERS = ("o", "x")
 _FEWEST = 4
@@ -21,10 +21,10 @@ _BESIDE = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
 
 def plot_tsne(model: Detector, sample: Sample) -> Figure:
     """The same map twice: coloured by class, and by set."""
-    scoring = Scoring(sample.seed, num_workers=sample.num_workers)
+    scorer = Scorer(model, Scoring(sample.seed, num_workers=sample.num_workers))
     sample.monitor.begin("Computing features", len(sample.order))
     features, groups = [], []
-    for batch in score(model, sample.paths, scoring, sample.monitor, sample.order, _features_of):
+    for batch in scorer.score(sample.paths, sample.monitor, sample.order, forward=_features_of):
         features += batch.data.tolist()
         groups += [sample.groups[index] for index in batch.indices]
     if len(np.unique(features, axis=0)) < _FEWEST:

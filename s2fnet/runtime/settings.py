@@ -8,8 +8,6 @@ from s2fnet.runtime.errors import require
 
 PathLike = str | os.PathLike[str]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
-# The checks for lost evidence, in the order in which they run.
-Check = Literal["blank", "small", "border", "graphics", "grey", "compressed", "enlarged"]
 
 SEED = 25
 THRESHOLD = 0.5

@@ -1,10 +1,10 @@
 """`calibrate`: fits a model's probabilities and thresholds on labelled images."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,26 +13,27 @@ from torch import nn
 
 from s2fnet.checkpoints import require_unedited, save
 from s2fnet.checkpoints.formats import digest_of
-from s2fnet.data.datasets.classes import CLASS_NAMES
 from s2fnet.data.datasets.labelled import Labelled, find_labelled
 from s2fnet.data.datasets.splits import asked_for
-from s2fnet.models.detector import Detector, detector_in
+from s2fnet.data.loading.batch import Checker
+from s2fnet.models.detector import detector_in
 from s2fnet.models.inference import mean_of_draws
-from s2fnet.runtime.errors import InputError, require, require_choice
+from s2fnet.runtime.errors import InputError, require
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.outputs import Output, check_outputs
 from s2fnet.runtime.ranks import RankMonitor
-from s2fnet.runtime.settings import MAX_ERROR, Check, PathLike, spelled_out
-from s2fnet.scoring.files import DEFAULT_SCORING, Scoring, score
+from s2fnet.runtime.settings import MAX_ERROR, PathLike, spelled_out
 from s2fnet.scoring.job import scoring_ranks
 from s2fnet.scoring.metrics import Metrics, answer_of, measure
-from s2fnet.verdicts.calibration import Calibration, Scale
-from s2fnet.verdicts.fitting import Sample, fewest_images, fit_scale, is_flat
-from s2fnet.verdicts.judge import Judge, all_but
+from s2fnet.scoring.scorer import DEFAULT_SCORING, Scorer, Scoring, with_draws
+from s2fnet.verdicts import fitting
+from s2fnet.verdicts.calibration import Calibration, checks_without
+from s2fnet.verdicts.checks import first_failed
+from s2fnet.verdicts.fitting import ScoredImages
+from s2fnet.verdicts.judge import Judge
 
 AS_STORED = "as stored"
 
-_FEWEST_JUDGED = 20  # per class, that pass the checks: two numbers are fitted on them
 _CALIBRATED = re.compile(rb'\A.{8}\{"__metadata__":.*"calibration":"', re.DOTALL)
 
 
@@ -41,18 +42,6 @@ class Calibrated(NamedTuple):
 
     calibration: Calibration
     conditions: dict[str, Metrics]
-
-
-class _Scores(NamedTuple):
-    """Of every image under one condition."""
-
-    means: np.ndarray  # [images, scales]; NaN where it was skipped
-    doubts: np.ndarray
-
-    def sample(self, images: Labelled, column: int) -> Sample:
-        kept = ~np.isnan(self.means[:, column])
-        parts = self.means[:, column], images.labels, images.set_of, self.doubts.astype(bool)
-        return Sample(*(part[kept] for part in parts))
 
 
 def calibrate(
@@ -79,13 +68,10 @@ def calibrate(
     for name in ("transform", "degrade"):
         given = getattr(scoring, name)
         require(given is None, f"Scoring's {name}", "left out for calibrate", given)
-    conditions, off = _distinct(map(spelled_out, _listed(degrade))), _distinct(_listed(unchecked))
-    for name in off:
-        require_choice("unchecked", name, Check)
-    trial, wanted = copy(detector), asked_for(split)
-    trial.config = config = trial.config if draws is None else replace(trial.config, draws=draws)
-    counts = sorted({*(2**power for power in range(config.draws.bit_length())), config.draws})
-    checking = Judge(checks=all_but(off), patch=config.patch)
+    degradations, off = _distinct(degrade, spelled_out), _distinct(unchecked)
+    checks, wanted = checks_without(off), asked_for(split)
+    trial, where = with_draws(detector, draws), str(data_root)
+    config, check = trial.config, partial(first_failed, patch=trial.config.patch, checks=checks)
 
     def find() -> Labelled:
         if output is not None:
@@ -93,37 +79,35 @@ def calibrate(
             require_unedited(detector)
         images = find_labelled(data_root, wanted, monitor, real)
         monitor.note(images.describe(data_root))
-        _require_enough(images.labels, max_error, f"{data_root}")
+        fitting.require_enough(images.labels, max_error, where)
         return images
 
     with scoring_ranks(scoring) as ranks:
-        job = digest_of(
-            [repr(config), scoring.seed, max_error, conditions, off], trial.state_dict()
-        )
+        settings = [repr(config), scoring.seed, max_error, degradations, off]
         ranks.require_agreement(
-            job, "torchrun's processes were given different weights or settings"
+            digest_of(settings, trial.state_dict()),
+            "torchrun's processes were given different weights or settings",
         )
-        images, shared = ranks.leader(find), RankMonitor(monitor, ranks)
-        scores = {}
-        for condition in (None, *conditions):
-            name, degraded = condition or AS_STORED, replace(scoring, degrade=condition)
-            scores[name] = _score(trial, images, degraded, counts, checking, shared)
-            usable = scores[name].sample(images, -1).labels
-            _require_enough(usable, max_error, f"{data_root}, {name}")
-            if condition is None:
-                _require_judged(images, scores[name], data_root)
+        images, shared, scores = ranks.leader(find), RankMonitor(monitor, ranks), {}
+        for degradation in (None, *degradations):
+            name, degraded = degradation or AS_STORED, replace(scoring, degrade=degradation)
+            scores[name] = _score(Scorer(trial, degraded), images, check, shared)
+            usable = scores[name][config.draws].usable()
+            fitting.require_enough(usable.labels, max_error, f"{where}, {name}")
+            if degradation is None:
+                fitting.require_passing(usable, where)
         scales = tuple(
-            fit_scale([each.sample(images, column) for each in scores.values()], count, max_error)
-            for column, count in enumerate(counts)
+            fitting.fit_scale([by_draws[count] for by_draws in scores.values()], count, max_error)
+            for count in scores[AS_STORED]
         )
-        _require_signal(scales[-1], data_root)
-        trial.calibration = calibration = Calibration(scales, float(max_error), conditions, off)
+        fitting.require_signal(scales[-1], where)
+        trial.calibration = calibration = Calibration(scales, float(max_error), degradations, off)
         if output is not None:
             ranks.leader(lambda: save(trial, output))
     detector.config = config
     detector.calibration = calibration
     judge = detector.judge()
-    return Calibrated(calibration, {n: _measure(images, s, judge) for n, s in scores.items()})
+    return Calibrated(calibration, {n: _measure(s[config.draws], judge) for n, s in scores.items()})
 
 
 def check_output(output: PathLike, *inputs: PathLike | None) -> None:
@@ -132,76 +116,34 @@ def check_output(output: PathLike, *inputs: PathLike | None) -> None:
     check_outputs([Output(output, "a calibrated checkpoint", _CALIBRATED.search)], inputs)
 
 
-def _listed(names: str | Iterable[str]) -> Iterable[str]:
-    return [names] if isinstance(names, str) else names
-
-
-def _distinct(names: Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(names))
+def _distinct(names: str | Iterable[str], spelled: Callable[[str], str] = str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(spelled, [names] if isinstance(names, str) else names)))
 
 
 def _score(
-    model: Detector,
-    images: Labelled,
-    scoring: Scoring,
-    counts: list[int],
-    checking: Judge,
-    monitor: RankMonitor,
-) -> _Scores:
-    """The means of each image's first draws, for each of the `counts`."""
-    total, ranks = len(images.paths), monitor.ranks
-    scores = _Scores(np.full((total, len(counts)), np.nan), np.full(total, None))
-    mine = np.arange(total)[ranks.share]
-    monitor.begin(f"Scoring, {scoring.degrade or AS_STORED}", len(mine))
+    scorer: Scorer, images: Labelled, check: Checker, monitor: RankMonitor
+) -> dict[int, ScoredImages]:
+    """By the number of each image's first draws that are averaged."""
+    total, counts = len(images.paths), fitting.draws_to_fit(scorer.draws)
+    mine = np.arange(total)[monitor.ranks.share]
+    monitor.begin(f"Scoring, {scorer.scoring.degrade or AS_STORED}", len(mine))
 
     def my_scores() -> Iterator[tuple[list[int], np.ndarray, Sequence[str | None]]]:
-        paths, doubt = images.paths, checking.doubt
-        batches = score(model, paths, scoring, monitor, mine, examine=doubt, each_draw=True)
+        batches = scorer.score(images.paths, monitor, mine, check=check, each_draw=True)
         with closing(batches):
             for batch in filter(lambda batch: batch.indices, batches):
                 logits = batch.data.reshape(len(batch.indices), -1)
                 means = [mean_of_draws(logits[:, :count]).numpy() for count in counts]
-                yield batch.indices, np.stack(means, 1), batch.doubts
+                yield batch.indices, np.stack(means), batch.failed_checks
 
-    for indices, means, doubts in ranks.gather(my_scores()):
-        scores.means[indices], scores.doubts[indices] = means, doubts
-    return scores
-
-
-def _require_enough(labels: np.ndarray, max_error: float, where: str) -> None:
-    fewest = fewest_images(max_error)
-    for name, count in zip(CLASS_NAMES, np.bincount(labels, minlength=2), strict=True):
-        if count < fewest:
-            raise InputError(
-                f"{where}: too few usable {name} images, {count}. An error of at most "
-                f"{max_error * 100:g}% takes {fewest} of each class to show, and several "
-                "hundred to show well. Add images, or raise --max-error"
-            )
+    scores, failed = np.full((len(counts), total), np.nan), np.full(total, None)
+    for indices, means, failed_checks in monitor.ranks.gather(my_scores()):
+        scores[:, indices], failed[indices] = means, failed_checks
+    scored = (ScoredImages(row, images.labels, images.set_of, failed) for row in scores)
+    return dict(zip(counts, scored, strict=True))
 
 
-def _require_judged(images: Labelled, scores: _Scores, root: PathLike) -> None:
-    sample = scores.sample(images, -1)
-    for label, name in enumerate(CLASS_NAMES):
-        doubts = [doubt for doubt in scores.doubts[images.labels == label] if doubt]
-        judged = int((sample.labels == label).sum()) - len(doubts)
-        if doubts and judged < min(_FEWEST_JUDGED, len(doubts)):
-            usual = max(sorted(set(doubts)), key=doubts.count)
-            raise InputError(
-                f"{root}: only {judged} {name} images pass the checks for lost evidence, and most "
-                f"others fail `{usual}`. If the model was trained on such images, pass "
-                f"--unchecked {usual}"
-            )
-
-
-def _require_signal(scale: Scale, root: PathLike) -> None:
-    if is_flat(scale):
-        raise InputError(
-            f"{root}: the model scores these fakes no higher than the real images, so there is "
-            "nothing to calibrate. Check the labels and the weights"
-        )
-
-
-def _measure(images: Labelled, scores: _Scores, judge: Judge) -> Metrics:
-    logits = [*map(judge.logit, scores.means[:, -1].tolist())]
-    answers = [answer_of(each.prediction) for each in map(judge.verdict, logits, scores.doubts)]
+def _measure(images: ScoredImages, judge: Judge) -> Metrics:
+    logits = [*map(judge.logit, images.scores.tolist())]
+    answers = [answer_of(v.prediction) for v in map(judge.verdict, logits, images.failed_checks)]
     return measure(images.labels, np.array(logits), answers=np.array(answers))

@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -20,11 +19,10 @@ from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.outputs import Output, atomic_write, check_outputs
 from s2fnet.runtime.settings import PathLike
 from s2fnet.runtime.text import csv_bytes, name_cell, number_cell
-from s2fnet.scoring.files import DEFAULT_SCORING, Scorer, Scoring
 from s2fnet.scoring.job import Job, scoring_ranks
 from s2fnet.scoring.metrics import NO_ANSWER, Metrics, answer_of, average, measure
-from s2fnet.scoring.sheets import Row, Sheet, check_table_name
-from s2fnet.verdicts.judge import Judge
+from s2fnet.scoring.output import ImageRow, Table, check_table_name
+from s2fnet.scoring.scorer import DEFAULT_SCORING, Scorer, Scoring
 
 _IMAGE_COLUMNS = ("testset", "image", "label", "fake_probability", "prediction", "correct")
 _SUMMARY_COLUMNS = ("testset", "accuracy", "avg precision", "r_acc", "f_acc")
@@ -50,13 +48,6 @@ class Evaluation(NamedTuple):
         return [*self.sets.items(), ("avg", self.mean)]
 
 
-class _Scores(NamedTuple):
-    logits: np.ndarray
-    answers: np.ndarray
-    formats: Formats
-    reasons: Counter[str]
-
-
 def evaluate(
     model: nn.Module,
     data_root: PathLike,
@@ -79,13 +70,11 @@ def evaluate(
     `threshold` forces the answer to be real or fake. `draws` overrides the model's number for this
     call. `choose_device` moves the model to where the command would run it without `--device`.
     """
-    sheet, wanted = (
-        None if output is None else Sheet(output, _IMAGE_COLUMNS, "eval"),
-        asked_for(split),
-    )
+    table = None if output is None else Table(output, _IMAGE_COLUMNS, "eval")
+    wanted = asked_for(split)
 
     def find() -> Labelled:
-        outputs = [sheet.as_output()] if sheet else []
+        outputs = [table.as_output()] if table else []
         if summary is not None:
             check_table_name(summary)
             outputs.append(Output(summary, "a summary of `eval`", _SUMMARY_START.search))
@@ -95,30 +84,24 @@ def evaluate(
         return images
 
     scorer = Scorer(model, scoring, draws)
-    judge = scorer.judge(threshold)
-    if not judge.has_thresholds:  # a benchmark's blank image gets an answer too
-        judge = replace(judge, checks=(), threshold=judge.cut)
+    judge = scorer.judge(threshold).for_benchmark()
     with scoring_ranks(scoring) as ranks:
-        job = Job(scorer, judge, sheet, resume, ranks, monitor, choose_device)
-        job.require_one_job(str(data_root), str(real), wanted)
-        images = ranks.leader(find)
-        with job.placed():
-            scores = _score(job, images, Path(real or "").name or "real")
-        result = _measure(images, scores, judge)
+        job = Job(scorer, judge, table, resume, ranks, monitor, choose_device)
+        images = job.find(find, data_root, real, wanted)
+        result, formats = _evaluate(job, images, Path(real or "").name or "real")
         if summary is not None:
             ranks.leader(partial(_write_summary, result, name, summary))
         if ranks.leads:
-            _warn(result, scores.formats, monitor)
+            _warn(result, formats, monitor)
     return result
 
 
-def _score(job: Job, images: Labelled, shared_name: str) -> _Scores:
-    names = dict(enumerate(images.sets)) | {SHARED: shared_name}
+def _evaluate(job: Job, images: Labelled, shared_name: str) -> tuple[Evaluation, Formats]:
+    names, judge = dict(enumerate(images.sets)) | {SHARED: shared_name}, job.judge
 
-    def extend(index: int, row: Row) -> Row:
-        label = CLASS_NAMES[images.labels[index]]
-        probability = row["fake_probability"]
-        correct = None if probability is None else int(job.judge.side(probability) == label)
+    def extend(index: int, row: ImageRow) -> ImageRow:
+        label, probability = CLASS_NAMES[images.labels[index]], row["fake_probability"]
+        correct = None if probability is None else int(judge.side(probability) == label)
         return {"testset": names[images.set_of[index]], **row, "label": label, "correct": correct}
 
     grouping = hashlib.sha256(json.dumps(names).encode())
@@ -127,26 +110,20 @@ def _score(job: Job, images: Labelled, shared_name: str) -> _Scores:
     logits = np.full(len(images.paths), np.nan)
     answers, reasons = np.full(len(logits), NO_ANSWER, np.int8), Counter[str]()
     formats: Formats = defaultdict(Counter)
-    for index, kind, row in job.results("Evaluating", images.paths, extend, grouping.hexdigest()):
-        if kind is not None:
-            logits[index], answers[index] = row["logit"], answer_of(row["prediction"])
+    rows = job.rows("Evaluating", images.paths, extend, grouping.hexdigest())
+    for index, (score, row) in enumerate(rows):
+        if score.logit is not None:
+            logits[index], answers[index] = score.logit, answer_of(row["prediction"])
             if row["reason"]:
                 reasons[row["reason"]] += 1
-            formats[images.set_of[index], images.labels[index]][kind] += 1
-    return _Scores(logits, answers, formats, reasons)
+            formats[images.set_of[index], images.labels[index]][score.detail] += 1
 
-
-def _measure(images: Labelled, scores: _Scores, judge: Judge) -> Evaluation:
     def of(own: np.ndarray | slice) -> Metrics:
-        return measure(images.labels[own], scores.logits[own], judge.cut, scores.answers[own])
+        return measure(images.labels[own], logits[own], judge.cut, answers[own])
 
     sets, pooled = {name: of(images.members(name)) for name in images.sets}, of(slice(None))
-    # Shared real images count with every set, but once in the totals.
-    mean = average(sets.values())._replace(
-        real=pooled.real, fake=pooled.fake, skipped=pooled.skipped
-    )
-    reasons = dict(scores.reasons.most_common()) if judge.has_thresholds else None
-    return Evaluation(sets, mean, images.missing, pooled, reasons)
+    unsure = dict(reasons.most_common()) if judge.has_thresholds else None
+    return Evaluation(sets, average(sets.values(), pooled), images.missing, pooled, unsure), formats
 
 
 def _warn(result: Evaluation, formats: Formats, monitor: Monitor) -> None:

@@ -13,7 +13,7 @@ from s2fnet.data.images.decoding import blamed_on, decode, orientation_of
 from s2fnet.models.detector import Detector, detector_in
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import SEED, PathLike
-from s2fnet.scoring.files import with_draws
+from s2fnet.scoring.scorer import with_draws
 from s2fnet.verdicts.judge import Judge, Verdict
 
 _MOST_CELLS = 16  # along the longer side

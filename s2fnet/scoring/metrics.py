@@ -2,7 +2,7 @@
 
 __lazy_modules__ = ["scipy.special", "sklearn.metrics"]
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -83,14 +83,13 @@ def _ranking(labels: np.ndarray, logits: np.ndarray) -> list[Any]:
     return [float(value) for value in (ap, auc(alarms, found), *rates)]
 
 
-def average(sets: Iterable[Metrics]) -> Metrics:
-    """Total counts, and unweighted means over the sets with both classes, if there are any.
+def average(sets: Collection[Metrics], pooled: Metrics) -> Metrics:
+    """Unweighted means over the sets with both classes, if there are any.
 
-    A detector that calls everything fake is perfect on a set of fakes, so that set stays out.
+    A detector that calls everything fake is perfect on a set of fakes, so that set stays out. The
+    counts are those of the `pooled` images, among which a shared one counts once.
     """
-    sets = list(sets)
     counted = [metrics for metrics in sets if metrics.has_both_classes] or sets
     columns: list[Any] = [*zip(*counted, strict=True)][_COUNTS:]
     defined = ([value for value in column if value is not None] for column in columns)
-    means: list[Any] = [fmean(values) if values else None for values in defined]
-    return Metrics._make([*map(sum, [*zip(*sets, strict=True)][:_COUNTS]), *means])
+    return Metrics._make([*pooled[:_COUNTS], *(fmean(v) if v else None for v in defined)])

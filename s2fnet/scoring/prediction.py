@@ -10,9 +10,9 @@ from s2fnet.data.datasets.paths import Paths
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.outputs import check_outputs
 from s2fnet.runtime.settings import FEW_FILES, PathLike
-from s2fnet.scoring.files import DEFAULT_SCORING, Scorer, Scoring
 from s2fnet.scoring.job import Job, scoring_ranks
-from s2fnet.scoring.sheets import Sheet
+from s2fnet.scoring.output import Table
+from s2fnet.scoring.scorer import DEFAULT_SCORING, Scorer, Scoring
 
 
 class _Columns(NamedTuple):
@@ -46,20 +46,18 @@ def predict_files(
     `threshold` forces the answer to be real or fake. `draws` overrides the model's number for this
     call. `choose_device` moves the model to where the command would run it without `--device`.
     """
-    sheet = None if output is None else Sheet(output, Prediction._fields, "predict")
+    table = None if output is None else Table(output, Prediction._fields, "predict")
 
     def find() -> Paths:
-        check_outputs([sheet.as_output()] if sheet else [], [*inputs, files_from])
+        check_outputs([table.as_output()] if table else [], [*inputs, files_from])
         return find_images(*inputs, files_from=files_from)
 
     with scoring_ranks(scoring) as ranks:
         scorer = Scorer(model, scoring, draws)
-        job = Job(scorer, scorer.judge(threshold), sheet, resume, ranks, monitor, choose_device)
-        job.require_one_job(*map(str, inputs), str(files_from))
-        paths = ranks.leader(find)
-        with job.placed(is_brief=len(paths) <= FEW_FILES):
-            for _, _, row in job.results("Scoring", paths):
-                if row["error"] is None:
-                    prediction = Prediction(*(row[column] for column in Prediction._fields))
-                    prediction.reason = row["reason"]
-                    yield prediction
+        job = Job(scorer, scorer.judge(threshold), table, resume, ranks, monitor, choose_device)
+        paths = job.find(find, *inputs, files_from)
+        for _, row in job.rows("Scoring", paths, is_brief=len(paths) <= FEW_FILES):
+            if row["error"] is None:
+                prediction = Prediction(*(row[column] for column in Prediction._fields))
+                prediction.reason = row["reason"]
+                yield prediction

@@ -13,7 +13,7 @@ from s2f_kernels.selftest import Check
 from s2fnet.checkpoints import load
 from s2fnet.data.datasets.folders import find_images
 from s2fnet.runtime.monitor import Monitor
-from s2fnet.scoring.files import Scoring, score
+from s2fnet.scoring.scorer import Scorer, Scoring
 
 _NAMES = ("a.png", "b.jpg")
 
@@ -42,4 +42,5 @@ def _logits(device: torch.device) -> list[Tensor]:
             )
         paths = find_images(folder)
         ways = (Scoring(batch_size=1, num_workers=count) for count in (len(_NAMES), 0))
-        return [torch.cat([b.data for b in score(model, paths, way, _Strict())]) for way in ways]
+        passes = (Scorer(model, way).score(paths, _Strict()) for way in ways)
+        return [torch.cat([batch.data for batch in batches]) for batches in passes]

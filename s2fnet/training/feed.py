@@ -10,9 +10,8 @@ import numpy as np
 
 from s2f_kernels.nn import Smash
 from s2fnet.data.datasets.labelled import Labelled
-from s2fnet.data.images.augmentation import StrongViews
+from s2fnet.data.images.augmentation import StrongViews, augment
 from s2fnet.data.images.decoding import format_of, open_file, read_header
-from s2fnet.data.images.degrade import augment
 from s2fnet.data.loading.batch import Transform
 from s2fnet.data.loading.decoded import Decoded, window
 from s2fnet.data.loading.loader import Batches

@@ -19,7 +19,7 @@ from s2fnet.data.loading.workers import WorkerDied
 from s2fnet.runtime.devices import seeded
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.ranks import RankMonitor
-from s2fnet.scoring.files import Scoring
+from s2fnet.scoring.scorer import Scoring
 from s2fnet.training.feed import Feed
 from s2fnet.training.folder import MetricsRow, RunFolder
 from s2fnet.training.inputs import Inputs

@@ -24,7 +24,7 @@ from s2fnet.runtime.errors import InputError, require
 from s2fnet.runtime.monitor import LOG, Monitor
 from s2fnet.runtime.ranks import RankMonitor, join_ranks
 from s2fnet.runtime.settings import CHECKPOINT_SECONDS, PathLike
-from s2fnet.scoring.files import transform_for
+from s2fnet.scoring.scorer import transform_for
 from s2fnet.training.folder import MetricsRow, RunFolder
 from s2fnet.training.inputs import announce, find_inputs
 from s2fnet.training.recipe import Recipe

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from s2f_kernels.modules import uncompiled
 from s2fnet.data.loading.batch import Transform
 from s2fnet.models.detector import detector_in
-from s2fnet.models.first_batch import check_first_batch
-from s2fnet.models.inference import logits_of, runs_fused
+from s2fnet.models.inference import logits_of, runs_fused, verify_kernels
 from s2fnet.runtime.precision import autocast, float32_mode
 from s2fnet.runtime.ranks import ALONE, Ranks
-from s2fnet.scoring.files import transform_for
+from s2fnet.scoring.scorer import transform_for
 from s2fnet.training.medians import learning_norms, set_median_statistics
 from s2fnet.training.optimizers import Adam, Average
 from s2fnet.training.recipe import Recipe
@@ -64,7 +63,7 @@ class Trainer:
             views, labels, total = torch.cat([views, views]), labels.repeat(2), 2 * total
         if len(labels):
             if not self._checked:
-                check_first_batch(self.model, views, self.recipe.precision, training=True)
+                verify_kernels(self.model, views, self.recipe.precision, training=True)
                 self._checked = True
             loss = self._backward(views.to(self.device, non_blocking=True), labels, total)
         else:

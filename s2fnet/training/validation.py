@@ -10,8 +10,8 @@ from torch import nn
 
 from s2fnet.data.datasets.labelled import Labelled
 from s2fnet.runtime.ranks import RankMonitor
-from s2fnet.scoring.files import Scoring, score
 from s2fnet.scoring.metrics import measure
+from s2fnet.scoring.scorer import Scorer, Scoring
 from s2fnet.training.folder import MetricsRow
 from s2fnet.training.unreadable import require_usable
 
@@ -31,7 +31,7 @@ def validate(
     monitor.begin("Validating", len(mine))
 
     def my_scores() -> Iterator[tuple[list[int], np.ndarray, list[str]]]:
-        batches = score(model, paths, scoring, monitor, mine, check=check)
+        batches = Scorer(model, scoring).score(paths, monitor, mine, verify=check)
         with closing(batches), _evaluating(model):
             for batch in takewhile(lambda _: not stop.is_set(), batches):
                 yield batch.indices, batch.data.numpy(), [*map(str, batch.skipped)]

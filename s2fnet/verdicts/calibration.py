@@ -3,11 +3,21 @@
 import json
 import math
 from dataclasses import asdict, dataclass
+from typing import Literal, get_args
 
 from s2fnet.runtime.errors import InputError, require, require_choice
-from s2fnet.runtime.settings import THRESHOLD, Check
+from s2fnet.runtime.settings import THRESHOLD
+
+# In the order in which they run.
+CheckName = Literal["blank", "small", "border", "graphics", "grey", "compressed", "enlarged"]
 
 _LARGEST_EXPONENT = 709.0
+
+
+def checks_without(unchecked: tuple[str, ...]) -> tuple[str, ...]:
+    for name in unchecked:
+        require_choice("unchecked", name, CheckName)
+    return tuple(name for name in get_args(CheckName) if name not in unchecked)
 
 
 def probability_of(logit: float) -> float:
@@ -36,7 +46,7 @@ class Scale:
 class Calibration:
     """Fewer draws give a noisier score, so there is a scale for 1, 2, 4 … draws.
 
-    `unchecked` names the checks for lost evidence that are off. The rest records the fit.
+    `unchecked` names the checks that are off. The rest records the fit.
     """
 
     scales: tuple[Scale, ...]
@@ -47,8 +57,7 @@ class Calibration:
     def __post_init__(self) -> None:
         draws = [scale.draws for scale in self.scales]
         require(draws[:1] == [1] and draws == sorted(draws), "scales", "for 1 draw and up", draws)
-        for name in self.unchecked:
-            require_choice("unchecked", name, Check)
+        checks_without(self.unchecked)  # refuses an unknown name
 
     def scale_for(self, draws: int) -> Scale:
         return [scale for scale in self.scales if scale.draws <= draws][-1]

@@ -8,24 +8,38 @@ import numpy as np
 from scipy.special import betaincinv
 from sklearn.linear_model import LogisticRegression
 
-from s2fnet.data.datasets.classes import FAKE, REAL
+from s2fnet.data.datasets.classes import CLASS_NAMES, FAKE, REAL
+from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import THRESHOLD
 from s2fnet.verdicts.calibration import Scale, probability_of
 
 CONFIDENCE = 0.95  # that the true error, on more images of the same kind, is within the bound
 SET_WEIGHT = 100  # the most images that a set's class counts for, however many it has
 
+_FEWEST_PASSING = 20  # per class: two numbers are fitted on them
 _FLATTEST = 1e-9  # a slope must be positive, or the ranking would be lost
 _OVER_THE_PENALTY = 1e9  # the images' weight, so that scikit-learn's ridge term has no say
 
 
-class Sample(NamedTuple):
-    """The images under one condition. Those that could not be scored are left out."""
+class ScoredImages(NamedTuple):
+    """All images under one condition: as stored, or degraded in one way."""
 
-    scores: np.ndarray
+    scores: np.ndarray  # NaN where one was skipped
     labels: np.ndarray
     sets: np.ndarray
-    doubted: np.ndarray  # unsure whatever their score
+    failed_checks: np.ndarray  # None where one passed all
+
+    @property
+    def passed(self) -> np.ndarray:
+        """The others are unsure whatever their score."""
+        return ~self.failed_checks.astype(bool)
+
+    def usable(self) -> "ScoredImages":
+        return self._make(part[~np.isnan(self.scores)] for part in self)
+
+
+def draws_to_fit(draws: int) -> list[int]:
+    return sorted({*(2**power for power in range(draws.bit_length())), draws})
 
 
 def fewest_images(max_error: float) -> int:
@@ -33,23 +47,51 @@ def fewest_images(max_error: float) -> int:
     return math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-max_error))
 
 
-def fit_scale(samples: list[Sample], draws: int, max_error: float) -> Scale:
-    """The first sample is the images as stored. The thresholds hold in every one."""
-    slope, offset = _fit_line(samples)
+def require_enough(labels: np.ndarray, max_error: float, where: str) -> None:
+    fewest = fewest_images(max_error)
+    for name, count in zip(CLASS_NAMES, np.bincount(labels, minlength=2), strict=True):
+        if count < fewest:
+            raise InputError(
+                f"{where}: too few usable {name} images, {count}. An error of at most "
+                f"{max_error * 100:g}% takes {fewest} of each class to show, and several "
+                "hundred to show well. Add images, or raise --max-error"
+            )
+
+
+def require_passing(usable: ScoredImages, where: str) -> None:
+    for label, name in enumerate(CLASS_NAMES):
+        checks = usable.failed_checks[usable.labels == label].tolist()
+        failed, passed = [*filter(None, checks)], checks.count(None)
+        if passed < min(_FEWEST_PASSING, len(failed)):
+            usual = max(sorted(set(failed)), key=failed.count)
+            raise InputError(
+                f"{where}: only {passed} {name} images pass the checks for lost evidence, and most "
+                f"others fail `{usual}`. If the model was trained on such images, pass "
+                f"--unchecked {usual}"
+            )
+
+
+def require_signal(scale: Scale, where: str) -> None:
+    if scale.slope <= _FLATTEST:
+        raise InputError(
+            f"{where}: the model scores these fakes no higher than the real images, so there is "
+            "nothing to calibrate. Check the labels and the weights"
+        )
+
+
+def fit_scale(conditions: list[ScoredImages], draws: int, max_error: float) -> Scale:
+    """The first condition is the images as stored. The thresholds hold in every one."""
+    conditions = [images.usable() for images in conditions]
+    slope, offset = _fit_line(conditions)
     scale = Scale(draws, slope, offset, THRESHOLD, THRESHOLD)
-    for sample in samples:
-        logits = slope * sample.scores + offset
+    for images in conditions:
+        logits = slope * images.scores + offset
         probabilities = np.array([*map(probability_of, logits.tolist())])
-        highest = _worst_tolerated(sample, REAL, probabilities, max_error)
-        lowest = -_worst_tolerated(sample, FAKE, -probabilities, max_error)
+        highest = _worst_tolerated(images, REAL, probabilities, max_error)
+        lowest = -_worst_tolerated(images, FAKE, -probabilities, max_error)
         low, high = min(scale.real_below, lowest), max(scale.fake_above, highest)
         scale = replace(scale, real_below=low, fake_above=high)
     return scale
-
-
-def is_flat(scale: Scale) -> bool:
-    """Whether fakes scored no higher than real images."""
-    return scale.slope <= _FLATTEST
 
 
 def _weights(sets: np.ndarray) -> np.ndarray:
@@ -57,19 +99,19 @@ def _weights(sets: np.ndarray) -> np.ndarray:
     return np.minimum(1, SET_WEIGHT / sizes[set_of])
 
 
-def _fit_line(samples: list[Sample]) -> tuple[float, float]:
+def _fit_line(conditions: list[ScoredImages]) -> tuple[float, float]:
     """The images as stored weigh as much as all degraded ones, and the classes weigh the same."""
     scores, weights = [], []
     for label in (REAL, FAKE):
         parts, shares = [], []
-        for number, sample in enumerate(samples):
-            own = (sample.labels == label) & ~sample.doubted
-            parts.append(sample.scores[own])
-            shares.append(_weights(sample.sets[own]) / (len(samples) - 1 if number else 1))
+        for number, images in enumerate(conditions):
+            own = (images.labels == label) & images.passed
+            parts.append(images.scores[own])
+            shares.append(_weights(images.sets[own]) / (len(conditions) - 1 if number else 1))
         scores.append(np.concatenate(parts))
         weights.append(np.concatenate(shares) / sum(share.sum() for share in shares))
     # As in Platt's method, a little of each label goes to the other, which keeps the slope finite.
-    slip = 1 / (min(np.bincount(samples[0].labels)) + 2)
+    slip = 1 / (min(np.bincount(conditions[0].labels)) + 2)
     faked = np.repeat([slip, 1 - slip], [*map(len, scores)])
     x, weight = np.concatenate(scores), np.concatenate(weights)
     centre, spread = x.mean(), x.std() or 1.0
@@ -82,15 +124,17 @@ def _fit_line(samples: list[Sample]) -> tuple[float, float]:
     return slope, float(fit.intercept_[0] - slope * centre)
 
 
-def _worst_tolerated(sample: Sample, label: int, wrongness: np.ndarray, max_error: float) -> float:
+def _worst_tolerated(
+    images: ScoredImages, label: int, wrongness: np.ndarray, max_error: float
+) -> float:
     """The least value such that few enough of the class's images lie above it.
 
     That must hold for a plain count, and with large sets weighing less.
     """
-    own = sample.labels == label
-    values = np.where(sample.doubted, -np.inf, wrongness)[own]
+    own = images.labels == label
+    values = np.where(images.passed, wrongness, -np.inf)[own]
     order = np.argsort(-values, kind="stable")
-    weightings = np.ones(len(order)), _weights(sample.sets[own])[order]
+    weightings = np.ones(len(order)), _weights(images.sets[own])[order]
     errors = min(_errors_allowed(weights, max_error) for weights in weightings)
     return float(values[order[errors]])
 

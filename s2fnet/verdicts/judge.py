@@ -1,15 +1,19 @@
-"""From a score to `real`, `fake` or `unsure`: the one rule of every command and function."""
+"""From a score to `real`, `fake` or `unsure`: the one rule of every command and function.
 
-from dataclasses import dataclass
-from typing import NamedTuple, get_args
+An image is unsure if it fails a *check* of its pixels, or if its score is weak. The *reason* says
+which, in words for the user.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
 from s2fnet.data.datasets.classes import CLASS_NAMES, FAKE, REAL
 from s2fnet.runtime.errors import require
-from s2fnet.runtime.settings import THRESHOLD, Check
-from s2fnet.verdicts.calibration import Calibration, Scale, probability_of
-from s2fnet.verdicts.evidence import first_doubt
+from s2fnet.runtime.settings import THRESHOLD
+from s2fnet.verdicts.calibration import Calibration, Scale, checks_without, probability_of
+from s2fnet.verdicts.checks import first_failed
 
 UNSURE, WEAK = "unsure", "weak"
 REASONS = {
@@ -28,6 +32,10 @@ class Verdict(NamedTuple):
     fake_probability: float
     prediction: str
     reason: str | None  # why it is unsure
+
+    @property
+    def failed_a_check(self) -> bool:
+        return self.reason not in (None, REASONS[WEAK])
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,12 @@ class Judge:
     ) -> "Judge":
         if calibration is None:
             return cls(threshold=threshold)
-        return cls(calibration.scale_for(draws), all_but(calibration.unchecked), patch, threshold)
+        checks = checks_without(calibration.unchecked)
+        return cls(calibration.scale_for(draws), checks, patch, threshold)
+
+    def for_benchmark(self) -> "Judge":
+        """Where there are only two answers, a blank image gets one too."""
+        return self if self.has_thresholds else replace(self, checks=(), threshold=self.cut)
 
     @property
     def cut(self) -> float:
@@ -59,9 +72,8 @@ class Judge:
     def has_thresholds(self) -> bool:
         return self.scale is not None and self.threshold is None
 
-    def doubt(self, pixels: Tensor) -> str | None:
-        """The first check that finds the evidence lost."""
-        return first_doubt(pixels, self.patch, self.checks)
+    def failed_check(self, pixels: Tensor) -> str | None:
+        return first_failed(pixels, self.patch, self.checks)
 
     def logit(self, score: float) -> float:
         """The calibrated logit, from the mean of the model's own."""
@@ -70,14 +82,10 @@ class Judge:
     def side(self, probability: float) -> str:
         return CLASS_NAMES[FAKE if probability >= self.cut else REAL]
 
-    def verdict(self, logit: float, doubt: str | None) -> Verdict:
-        probability = probability_of(logit)
+    def verdict(self, logit: float, failed_check: str | None) -> Verdict:
+        probability, cause = probability_of(logit), failed_check
         if self.scale and self.scale.real_below <= probability <= self.scale.fake_above:
-            doubt = doubt or WEAK
-        if doubt and self.threshold is None:
-            return Verdict(probability, UNSURE, REASONS[doubt])
+            cause = cause or WEAK
+        if cause and self.threshold is None:
+            return Verdict(probability, UNSURE, REASONS[cause])
         return Verdict(probability, self.side(probability), None)
-
-
-def all_but(unchecked: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in get_args(Check) if name not in unchecked)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import s2fnet
-from s2fnet.models import first_batch
+from s2fnet.models import inference
 from tests.s2fnet.pictures import After
 
 SETTINGS = {"batch_size": 3, "epochs": 2, "lr": 1e-2, "device": "cpu", "num_workers": 0}
@@ -33,7 +33,7 @@ def synchronised():
 
 
 def main(data, folder):
-    first_batch.runs_gpu_kernels = lambda device: True  # so that the check meets SyncBatchNorm
+    inference.runs_gpu_kernels = lambda device: True  # so that the check meets SyncBatchNorm
     for name, make, transform in (("own", network, crop), ("sync", synchronised, None)):
         options = {"train_root": data, "val_root": data, "transform": transform, **SETTINGS}
         s2fnet.train(f"{folder}/{name}_whole", model=make(), **options)

@@ -1,8 +1,4 @@
-"""Strong augmentation: what pictures go through on the web, applied only where patches are cut.
-
-Compressing a whole image would take longer than a small model's training step. So a tile is cut
-around each place that is drawn, and the column of tiles is resized and compressed in one go.
-"""
+"""Training's random degradations: the paper's, and strong ones."""
 
 import random
 from dataclasses import dataclass
@@ -16,9 +12,10 @@ from torch import Tensor
 from s2f_kernels import smash
 from s2f_kernels.nn import Smash
 from s2f_kernels.pixels import from_pillow
-from s2fnet.data.images import codecs
-from s2fnet.data.images.codecs import BLOCK
+from s2fnet.data.images import degrade
+from s2fnet.data.images.degrade import BLOCK
 
+_PAPER_CHANCE = 0.1
 _MARGIN = 8  # keeps a patch clear of what bleeds in from the next tile
 
 _RESIZED, _ENLARGED, _COMPRESSED, _WEBP = 0.3, 0.12, 0.5, 0.12
@@ -29,9 +26,21 @@ _JPEG_QUALITIES, _WEBP_QUALITIES = (65, 97), (70, 95)
 _FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
 
 
+def augment(pixels: Tensor) -> Tensor:
+    """Blur (σ 0 to 1), then JPEG (quality 70 to 100), each one time in ten by torch's generator."""
+    blur_draw, sigma, jpeg_draw, quality = torch.rand(4, device="cpu").tolist()
+    if blur_draw < _PAPER_CHANCE:
+        pixels = degrade.blur(pixels, sigma)
+    return degrade.jpeg(pixels, 70 + int(31 * quality)) if jpeg_draw < _PAPER_CHANCE else pixels
+
+
 @dataclass(frozen=True)
 class StrongViews:
-    """`plain`'s views of a random copy of an image."""
+    """`plain`'s views of a random copy of an image, which is degraded only where patches are cut.
+
+    Compressing a whole image would take longer than a small model's training step. So a tile is cut
+    around each place that is drawn, and the column of tiles is resized and compressed in one go.
+    """
 
     plain: Smash
 
@@ -70,7 +79,7 @@ def _column_of_tiles(pixels: Tensor, count: int, side: int, step: int) -> Image.
 
 
 def _compressed(column: Image.Image) -> Image.Image:
-    compress = partial(codecs.compressed, column, unit=column.width)  # cut between tiles
+    compress = partial(degrade.compressed, column, unit=column.width)  # cut between tiles
     if _happens(_WEBP):
         return compress("WEBP", quality=random.randint(*_WEBP_QUALITIES), method=0)
     chroma = "4:4:4" if _happens(_FULL_CHROMA) else "4:2:0"

@@ -46,6 +46,7 @@ _REFUSED_HEADERS = {
 }
 
 Encoded = bytes | bytearray | memoryview | IO[bytes]
+MakeRoom = Callable[[int], object] | None  # waits until there is memory for so many pixels
 
 _RAISING_LIMITS = threading.RLock()
 # A child must inherit neither another thread's hold on the lock nor its raised limits.
@@ -157,10 +158,8 @@ def orientation_of(file: IO[bytes]) -> int:
     return 1
 
 
-def decode(
-    file: IO[bytes], name: str, make_room: Callable[[int], object] = int
-) -> tuple[Tensor, str]:
-    """A file's pixels, and the name of its format. `make_room` first hears how many there are."""
+def decode(file: IO[bytes], name: str, make_room: MakeRoom = None) -> tuple[Tensor, str]:
+    """A file's pixels, and the name of its format."""
     with _decoding(name, b""):
         start = file.read(16)
     if cause := _refusal(start) if start else "the file is empty":
@@ -169,7 +168,8 @@ def decode(
         header, usual_limit = read_header(file), Image.MAX_IMAGE_PIXELS or MAX_PIXELS
         if (pixels := header.width * header.height) > MAX_PIXELS:
             raise Image.DecompressionBombError
-    make_room(pixels)
+    if make_room:
+        make_room(pixels)
     with _decoding(name, start):
         image = _loaded(header, file, is_large=pixels > usual_limit)
     return rgb_tensor(image), format_of(header)

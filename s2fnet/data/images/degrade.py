@@ -1,6 +1,9 @@
-"""Compression, blur and downsampling of uint8 [3,H,W]: augmentation, and tests of robustness."""
+"""Compression, blur and downsampling of uint8 [3,H,W]: what pictures go through on the web."""
 
-from collections.abc import Callable
+__lazy_modules__ = ["scipy.ndimage"]  # it would delay the start of every job
+
+import io
+from typing import Any
 
 import torch
 from PIL import Image
@@ -8,27 +11,52 @@ from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from s2f_kernels.pixels import from_pillow
-from s2fnet.data.images.codecs import compressed
-from s2fnet.data.loading.batch import Transform
+from s2fnet.data.images.decoding import raised_limits
 from s2fnet.runtime.settings import parse_degradation
 
-_CHANCE = 0.1
+BLOCK = 16  # JPEG and WebP work on squares of this side, counted from the top left corner
+_LONGEST_SIDE = {"JPEG": 65_500, "WEBP": 16_383}
+_SURE_PIXELS = 2**24  # of more, the blocks' headers may overflow the 512 KB that WebP gives them
 
 
 def to_pillow(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())
 
 
-def _compressed(pixels: Tensor, file_format: str, quality: float) -> Tensor:
-    return from_pillow(compressed(to_pillow(pixels), file_format, quality=int(quality)))
+def compressed(
+    image: Image.Image, file_format: str, unit: int = BLOCK, **options: Any
+) -> Image.Image:
+    """One too large for the format goes through in parts, which are cut at multiples of `unit`."""
+    (width, height), longest = image.size, max(image.size)
+    if longest <= _LONGEST_SIDE[file_format]:
+        try:
+            image.save(file := io.BytesIO(), file_format, **options)
+        except ValueError:
+            if width * height <= _SURE_PIXELS:
+                raise
+        else:
+            with raised_limits():
+                (result := Image.open(file, formats=[file_format])).load()
+            return result
+    cut = longest // 2 // unit * unit
+    if width == longest:
+        boxes = (0, 0, cut, height), (cut, 0, width, height)
+    else:
+        boxes = (0, 0, width, cut), (0, cut, width, height)
+    whole = Image.new("RGB", image.size)
+    for box in boxes:
+        with raised_limits():
+            part = image.crop(box)
+        whole.paste(compressed(part, file_format, unit, **options), box)
+    return whole
 
 
 def jpeg(pixels: Tensor, quality: float) -> Tensor:
-    return _compressed(pixels, "JPEG", quality)
+    return from_pillow(compressed(to_pillow(pixels), "JPEG", quality=int(quality)))
 
 
 def webp(pixels: Tensor, quality: float) -> Tensor:
-    return _compressed(pixels, "WEBP", quality)
+    return from_pillow(compressed(to_pillow(pixels), "WEBP", quality=int(quality)))
 
 
 def blur(pixels: Tensor, sigma: float) -> Tensor:
@@ -40,26 +68,11 @@ def downsample(pixels: Tensor, scale: float) -> Tensor:
     return from_pillow(to_pillow(pixels).resize((width, height), Image.Resampling.BILINEAR))
 
 
-def augment(pixels: Tensor) -> Tensor:
-    """Blur (σ 0 to 1), then JPEG (quality 70 to 100), each one time in ten by torch's generator."""
-    blur_draw, sigma, jpeg_draw, quality = torch.rand(4, device="cpu").tolist()
-    if blur_draw < _CHANCE:
-        pixels = blur(pixels, sigma)
-    return jpeg(pixels, 70 + int(31 * quality)) if jpeg_draw < _CHANCE else pixels
+_BY_NAME = {function.__name__: function for function in (jpeg, webp, blur, downsample)}
 
 
-_DEGRADATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
-    function.__name__: function for function in (jpeg, webp, blur, downsample)
-}
-
-
-def degradation(text: str) -> Transform:
-    """From names, perhaps with strengths, such as `downsample:0.75,jpeg`."""
-    steps = parse_degradation(text)
-
-    def degrade(pixels: Tensor) -> Tensor:
-        for name, strength in steps:
-            pixels = _DEGRADATIONS[name](pixels, strength)
-        return pixels
-
-    return degrade
+def degraded(pixels: Tensor, degradation: str) -> Tensor:
+    """By names, perhaps with strengths, such as `downsample:0.75,jpeg`."""
+    for name, strength in parse_degradation(degradation):
+        pixels = _BY_NAME[name](pixels, strength)
+    return pixels

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from s2fnet.data.images.codecs import BLOCK
+from s2fnet.data.images.degrade import BLOCK
 from s2fnet.data.loading.batch import Batch
 from s2fnet.runtime.monitor import Monitor
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from s2f_kernels.checks import check_tensor
 from s2f_kernels.pixels import from_pillow
 from s2fnet.data.images.decoding import Encoded, blamed_on, read_named
-from s2fnet.data.loading.batch import Batch, Examine, Transform
+from s2fnet.data.loading.batch import Batch, Checker, Transform
 from s2fnet.runtime.settings import PathLike
 
 ImageLike = PathLike | Encoded | Image | Tensor | np.ndarray
@@ -32,17 +32,17 @@ def _is_file(image: object) -> bool:
 
 
 def batches_of(
-    images: Iterable[ImageLike], transform: Transform, size: int, examine: Examine | None = None
+    images: Iterable[ImageLike], transform: Transform, size: int, check: Checker | None = None
 ) -> Iterator[Batch]:
-    read = ((i, *_read(i, image, transform, examine)) for i, image in enumerate(images))
+    read = ((i, *_read(i, image, transform, check)) for i, image in enumerate(images))
     for some in batched(read, size):
-        indices, views, doubts = zip(*some, strict=True)
-        device = views[0].device  # some images may be on a GPU, and some not
-        yield Batch(torch.stack([view.to(device) for view in views]), [*indices], doubts=doubts)
+        indices, views, failed = zip(*some, strict=True)
+        data = torch.stack([view.to(views[0].device) for view in views])  # some may be on a GPU
+        yield Batch(data, [*indices], failed_checks=failed)
 
 
 def _read(
-    index: int, image: Any, transform: Transform, examine: Examine | None
+    index: int, image: Any, transform: Transform, check: Checker | None
 ) -> tuple[Tensor, str | None]:
     name = f"images[{index}]"
     if _is_file(image):
@@ -57,4 +57,4 @@ def _read(
         check_tensor(name, image, (3, "H", "W"), (torch.uint8,))
     with blamed_on(name):
         pixels = from_pillow(image) if isinstance(image, Image) else image
-        return transform(pixels), examine(pixels) if examine else None
+        return transform(pixels), check(pixels) if check else None

@@ -11,17 +11,18 @@ from torch import Tensor
 
 from s2fnet.data.datasets.archives import Reader
 from s2fnet.data.datasets.paths import Entry, Paths
-from s2fnet.data.images.decoding import ImageError, blamed_on, cause_of, decode
-from s2fnet.data.loading.batch import Batch, Skipped, Transform
+from s2fnet.data.images.decoding import ImageError, MakeRoom, blamed_on, cause_of, decode
+from s2fnet.data.images.degrade import degraded
+from s2fnet.data.loading.batch import Batch, Checker, Skipped, Transform
 from s2fnet.data.loading.decoded import Decoded
-from s2fnet.data.loading.workers import Bench, default_workers, made_by_workers
+from s2fnet.data.loading.workers import Reading, default_workers, made_by_workers
 from s2fnet.runtime.devices import CPU, seeded
 from s2fnet.runtime.errors import require
 
 
 @dataclass
 class Batches:
-    """The files `order`, in batches of `size`, each file through all `transforms`.
+    """The files `order`, in batches of `size`, each degraded, checked and transformed.
 
     A process of a group takes `share` of every batch. Transforms that draw random numbers need a
     `seed`: their draws then depend on it and the batch alone, and not on the worker.
@@ -34,6 +35,8 @@ class Batches:
     seed: tuple[int, ...] = ()
     share: slice | None = None
     decoded: Decoded | None = None  # it stands in for the files that it holds
+    degrade: str | None = None
+    check: Checker | None = None
     _reader: Reader = field(default_factory=Reader, init=False)
 
     def __post_init__(self) -> None:
@@ -46,29 +49,27 @@ class Batches:
         """The files of a batch, over all processes."""
         return np.asarray(self.order[number * self.size : (number + 1) * self.size])
 
-    def name_of(self, index: int) -> str:
-        return self.paths[index]
-
-    def make(self, number: int, bench: Bench, fatal: Mapping[int, str]) -> Batch:
-        items, indices, formats, skipped = [], [], [], []
+    def _make(self, number: int, reading: Reading, fatal: Mapping[int, str]) -> Batch:
+        items, indices, formats, skipped, failed = [], [], [], [], []
         with seeded(number, *self.seed) if self.seed else nullcontext():
             for index in self.span(number)[self.share or slice(None)].tolist():
                 entry = self.paths.entry(index)
                 entry = entry._replace(fault=fatal[index]) if index in fatal else entry
-                with bench.reading(index) as make_room:
+                with reading(index) as make_room:
                     try:
-                        item, file_format = self._read(index, entry, make_room)
+                        item, file_format, check = self._read(index, entry, make_room)
                     except (ImageError, MemoryError) as error:
                         skipped.append(Skipped(index, entry.path, cause_of(error)))
                         continue
                 items.append(item)
                 indices.append(index)
                 formats.append(file_format)
-        return Batch(_stacked(items), indices, formats, skipped)
+                failed.append(check)
+        return Batch(_stacked(items), indices, formats, skipped, failed)
 
     def _read(
-        self, index: int, entry: Entry, make_room: Callable[[int], object]
-    ) -> tuple[Tensor, str]:
+        self, index: int, entry: Entry, make_room: MakeRoom
+    ) -> tuple[Tensor, str, str | None]:
         item, file_format = self.decoded.get(index) if self.decoded else None, ""
         if item is None:
             try:
@@ -78,9 +79,11 @@ class Batches:
             with file:
                 item, file_format = decode(file, entry.path, make_room)
         with blamed_on(entry.path):
+            item = degraded(item, self.degrade) if self.degrade else item
+            failed = self.check(item) if self.check else None  # first: a transform may overwrite
             for transform in self.transforms:
                 item = transform(item)
-        return item, file_format
+        return item, file_format, failed
 
     def load(
         self,
@@ -98,9 +101,9 @@ class Batches:
         numbers = range(len(self)) if numbers is None else numbers
         if not workers:
             with Reader() as self._reader:
-                yield from (self.make(number, Bench(), {}) for number in numbers)
+                yield from (self._make(number, lambda _: nullcontext(), {}) for number in numbers)
             return
-        made = made_by_workers(self, numbers, min(workers, len(numbers)), device, on_death)
+        made = made_by_workers(self._make, self.paths, numbers, workers, device, on_death)
         with closing(made):
             yield from _one_ahead(made) if device.type == "cuda" else made
 

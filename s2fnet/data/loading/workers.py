@@ -16,17 +16,19 @@ import threading
 import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import islice
 from multiprocessing.connection import Connection
 from types import FrameType
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import joblib
 import numpy as np
 import torch
 
 from s2f_kernels import release_memory
+from s2fnet.data.datasets.paths import Paths
+from s2fnet.data.images.decoding import MakeRoom
 from s2fnet.data.loading.batch import Batch
 from s2fnet.memory import available_memory, memory_file
 from s2fnet.runtime.devices import made_current
@@ -39,25 +41,14 @@ _UNIT_PIXELS = _WORKER_BYTES // _PIXEL_BYTES // 2
 _NO_FILE = -1
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
+# Is entered around the work on one file, given by its index.
+Reading = Callable[[int], AbstractContextManager[MakeRoom]]
+# Makes the batch of a number. It must not open the files in the mapping, which has the causes.
+_Make = Callable[[int, Reading, Mapping[int, str]], Batch]
+
 
 class WorkerDied(ChildProcessError):
     """A process that read images was killed, or crashed."""
-
-
-class Bench:
-    """What making a batch asks of the process that it runs in. The main one needs nothing."""
-
-    @contextmanager
-    def reading(self, index: int) -> Iterator[Callable[[int], object]]:
-        """Yields a function that waits until there is room for so many pixels."""
-        yield int
-
-
-class Work(Protocol):
-    def make(self, number: int, bench: Bench, fatal: Mapping[int, str]) -> Batch:
-        """`fatal` has the files that must not be opened, with the cause."""
-
-    def name_of(self, index: int) -> str: ...
 
 
 def _memory_share() -> int:
@@ -81,12 +72,12 @@ class _Task(NamedTuple):
     slot: int  # the file in memory that takes the batch's pixels
 
 
-class _Worker(Bench, ExitStack):
+class _Worker(ExitStack):
     """Lives in the parent, and as a copy in the process that `start` forks."""
 
-    def __init__(self, work: Work, place: int, room: int, units: int) -> None:
+    def __init__(self, make: _Make, place: int, room: int, units: int) -> None:
         super().__init__()
-        self.work, self.place, self.room, self.units = work, place, room, units
+        self.make, self.place, self.room, self.units = make, place, room, units
         self.slots = deque(_memory_file(self) for _ in range(_AHEAD))
         self.current = np.frombuffer(mmap.mmap(-1, 8), np.int64)
         self.tasks: deque[_Task] = deque()
@@ -141,7 +132,7 @@ class _Worker(Bench, ExitStack):
         return f"{signal.strsignal(-code)}".lower() if code < 0 else f"exit code {code}"
 
     @contextmanager
-    def reading(self, index: int) -> Iterator[Callable[[int], object]]:
+    def reading(self, index: int) -> Iterator[MakeRoom]:
         """Very large images take turns: each locks its share of `room`, which a death unlocks."""
 
         def make_room(pixels: int) -> None:
@@ -166,7 +157,7 @@ class _Worker(Bench, ExitStack):
             while True:
                 number, slot = pipe.recv()
                 try:
-                    data, *rest = self.work.make(number, self, fatal)
+                    data, *rest = self.make(number, self.reading, fatal)
                     _transfer(os.pwritev, slot, data)
                 except Exception as error:
                     pipe.send(_portable(error))
@@ -176,7 +167,8 @@ class _Worker(Bench, ExitStack):
 
 
 def made_by_workers(
-    work: Work,
+    make: _Make,
+    paths: Paths,
     numbers: range,
     count: int,
     device: torch.device,
@@ -187,10 +179,11 @@ def made_by_workers(
     A file is given up once it has killed two workers: the first may have died for another's sake.
     """
     waiting, deaths, fatal = iter(numbers), Counter[tuple[int, int]](), dict[int, str]()
+    count = min(count, len(numbers))
     release_memory()  # a page shared with a worker is copied when we next write to it
     with ExitStack() as stack:
         room, units = _memory_file(stack), max(_memory_share() // (_UNIT_PIXELS * _PIXEL_BYTES), 1)
-        workers = [stack.enter_context(_Worker(work, n, room, units)) for n in range(count)]
+        workers = [stack.enter_context(_Worker(make, n, room, units)) for n in range(count)]
         for turn, number in enumerate(islice(waiting, _AHEAD * count)):
             if turn < count:
                 workers[turn].start(fatal)
@@ -199,7 +192,7 @@ def made_by_workers(
             worker = workers[turn % count]
             while (batch := worker.collect(device)) is None:
                 index, cause = int(worker.current[0]), worker.cause_of_death()
-                busy = "" if index == _NO_FILE else f" while reading {work.name_of(index)}"
+                busy = "" if index == _NO_FILE else f" while reading {paths[index]}"
                 message = f"a worker process died{busy} ({cause})"
                 deaths[number, index] += 1
                 if on_death is None or deaths[number, index] > 2:

@@ -19,7 +19,7 @@ from s2fnet import Scoring, load, predict_files, read_image, save
 from s2fnet.cli import app
 from s2fnet.data.datasets.folders import find_images
 from s2fnet.data.images import augmentation as strong
-from s2fnet.data.images import codecs, degrade
+from s2fnet.data.images import degrade
 from s2fnet.data.loading.loader import Batches
 from tests.s2fnet.pictures import (
     Recorder,
@@ -94,7 +94,7 @@ def test_refusals_that_a_command_can_meet_are_input_errors(pytestconfig):
     package = pytestconfig.rootpath / "s2fnet"
     files = (f for f in package.rglob("*.py") if "ValueError(" in f.read_text("utf-8"))
     assert {str(file.relative_to(package).with_suffix("")) for file in files} <= {
-        *("data/draws", "data/in_memory", "scoring/files", "training/feed"),
+        *("data/loading/batch", "data/loading/in_memory", "scoring/scorer", "training/feed"),
         *("models/detector", "models/eval_mode", "models/inference"),
     }
 
@@ -181,8 +181,8 @@ def test_the_parts_of_a_large_image_keep_the_grid_of_blocks(width, height, unit)
     """Without subsampling, a JPEG's blocks know nothing of each other."""
     image = photograph().crop((0, 0, width, height))
     image.save(file := io.BytesIO(), "JPEG", subsampling="4:4:4")
-    with mock.patch.dict(codecs._LONGEST_SIDE, JPEG=100):
-        parts = codecs.compressed(image, "JPEG", unit, subsampling="4:4:4")
+    with mock.patch.dict(degrade._LONGEST_SIDE, JPEG=100):
+        parts = degrade.compressed(image, "JPEG", unit, subsampling="4:4:4")
     np.testing.assert_array_equal(parts, Image.open(file))
 
 
@@ -193,7 +193,7 @@ def test_an_image_with_too_many_blocks_for_webp_goes_through_in_parts(monkeypatc
         real(image, *arguments, **options)
 
     pixels = from_pillow(photograph())
-    monkeypatch.setattr(codecs, "_SURE_PIXELS", 100_000)
+    monkeypatch.setattr(degrade, "_SURE_PIXELS", 100_000)
     monkeypatch.setattr(Image.Image, "save", save)
     assert (degrade.webp(pixels, 95).float() - pixels).abs().mean() < 3
 

@@ -265,10 +265,10 @@ def lose_the_pixels(call, slot, data):
 @pytest.mark.parametrize(
     ("place", "fault", "message"),
     [
-        ("workers.memory_file", AttributeError("no memfd_create"), "no memfd_create"),
-        ("workers._obey_only_the_parent", lambda: os._exit(3), "a worker process died"),
-        ("workers._transfer", lose_the_pixels, "1 of 1 checks failed"),
-        ("images.as_rgb", OSError("no decoder"), "a.png: cannot be decoded: no decoder"),
+        ("loading.workers.memory_file", AttributeError("no memfd_create"), "no memfd_create"),
+        ("loading.workers._obey_only_the_parent", lambda: os._exit(3), "a worker process died"),
+        ("loading.workers._transfer", lose_the_pixels, "1 of 1 checks failed"),
+        ("images.decoding.as_rgb", OSError("no decoder"), "a.png: cannot be decoded: no decoder"),
     ],
 )
 def test_check_fails_where_a_job_with_workers_would(monkeypatch, place, fault, message):

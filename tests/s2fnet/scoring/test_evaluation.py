@@ -11,8 +11,8 @@ from s2f_kernels.precision import allows_tf32
 from s2fnet import Scoring, evaluate, load, predict_files
 from s2fnet.data.datasets.folders import find_images
 from s2fnet.runtime.text import name_cell, path_cell, printable
-from s2fnet.scoring.files import score
 from s2fnet.scoring.metrics import average, measure
+from s2fnet.scoring.scorer import Scorer
 from tests.s2fnet.pictures import (
     Recorder,
     lively_model,
@@ -49,7 +49,7 @@ def test_a_score_depends_on_no_batch_order_or_worker(model, tmp_path):
 
     def logits(batch_size, workers, step):
         scoring = Scoring(batch_size=batch_size, num_workers=workers)
-        batches = score(model, paths, scoring, order=np.arange(7)[::step])
+        batches = Scorer(model, scoring).score(paths, order=np.arange(7)[::step])
         return torch.cat([batch.data for batch in batches]).tolist()[::step]
 
     alone = logits(1, 0, 1)
@@ -196,7 +196,7 @@ def test_metrics_add_up(pairs):
     right = (m.r_acc or 0) * m.real + (m.f_acc or 0) * m.fake
     assert (m.accuracy or 0) * (m.real + m.fake) == pytest.approx(right)
     assert (m.ap is not None) == m.has_both_classes
-    assert average([m, m]).fractions == m.fractions
+    assert average([m, m], m) == m
 
 
 @given(st.text("=+-@\t\r[a\x1b", min_size=1) | st.binary(min_size=1).map(os.fsdecode))

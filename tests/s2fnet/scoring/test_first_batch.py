@@ -11,8 +11,8 @@ import s2fnet
 from s2f_kernels.ops import dispatch
 from s2f_kernels.selftest import KernelMismatchError
 from s2fnet.cli import app
-from s2fnet.models import first_batch
-from s2fnet.models.first_batch import check_first_batch
+from s2fnet.models import inference
+from s2fnet.models.inference import verify_kernels
 from tests.agreement import assert_same_state, random_views
 from tests.backends import CUDA, on
 
@@ -22,7 +22,7 @@ SIZE = 16
 @pytest.fixture(autouse=True)
 def _as_on_a_gpu(monkeypatch):
     """The C++ kernels stand in for a card's, since the interpreter would take minutes."""
-    monkeypatch.setattr(first_batch, "runs_gpu_kernels", lambda device: True)
+    monkeypatch.setattr(inference, "runs_gpu_kernels", lambda device: True)
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_a_wrong_kernel_stops_the_command_and_no_fused_avoids_it(folder, spoil, 
 def test_each_wrong_operator_is_named(spoil, step, fault, precision):
     spoil(*fault)
     with pytest.raises(KernelMismatchError, match=f"operator {step} is off"):
-        check_first_batch(s2fnet.S2FNet(size=64), random_views(2, 64), precision, training=True)
+        verify_kernels(s2fnet.S2FNet(size=64), random_views(2, 64), precision, training=True)
 
 
 def odd_views(size):
@@ -106,7 +106,7 @@ def odd_views(size):
 def test_plain_images_raise_no_false_alarm(device, precision, kind):
     model = s2fnet.S2FNet("release" if kind == "speck" else "paper", size=64, channels=8).to(device)
     for training in (True, False):
-        check_first_batch(model, odd_views(64)[kind], precision, training)
+        verify_kernels(model, odd_views(64)[kind], precision, training)
 
 
 @on(["emulated"])
@@ -115,7 +115,7 @@ def test_nor_do_they_with_the_gpus_rounding(device, precision, kind):
     torch.backends.cudnn.conv.fp32_precision = "tf32"  # `device` restores it
     model = s2fnet.S2FNet(size=SIZE, channels=8)
     model.stages = model.stages[:1]
-    check_first_batch(model, odd_views(SIZE)[kind], precision, training=True)
+    verify_kernels(model, odd_views(SIZE)[kind], precision, training=True)
 
 
 @on(["cpu", CUDA])
@@ -124,7 +124,7 @@ def test_it_leaves_the_model_and_the_random_state_alone(device):
     model.head = torch.nn.Sequential(torch.nn.Dropout(), model.head)
     before, generator = copy.deepcopy(model), torch.cuda if device == "cuda" else torch
     state = generator.get_rng_state()
-    check_first_batch(model, views, "fp32", training=True)
+    verify_kernels(model, views, "fp32", training=True)
     assert torch.equal(generator.get_rng_state(), state)
     assert_same_state(model, before)
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -133,7 +133,7 @@ def test_it_leaves_the_model_and_the_random_state_alone(device):
 def test_a_run_ends_the_same_with_and_without_it(folder, monkeypatch):
     settings = {"train_root": "data", "val_root": "data", "epochs": 2, "image_size": SIZE}
     s2fnet.train("checked", num_workers=0, device="cpu", **settings)
-    monkeypatch.setattr(first_batch, "runs_gpu_kernels", lambda device: False)
+    monkeypatch.setattr(inference, "runs_gpu_kernels", lambda device: False)
     s2fnet.train("plain", num_workers=0, device="cpu", **settings)
     assert_same_state(
         *(s2fnet.load(f"{run}/model_latest.safetensors") for run in ("checked", "plain"))

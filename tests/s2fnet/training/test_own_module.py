@@ -12,7 +12,7 @@ from torch import nn
 from examples.public_models import Release
 from s2f_kernels.nn import Smash
 from s2fnet import S2FNet, Scoring, Stopped, evaluate, load, predict_files, train
-from s2fnet.models import first_batch
+from s2fnet.models import inference
 from tests.s2fnet.own_module import SETTINGS, crop, network
 from tests.s2fnet.pictures import After, write_set
 from tests.s2fnet.processes import TORCHRUN, started
@@ -114,7 +114,7 @@ def test_a_wrong_call_is_named(options, tmp_path, changes, message):
 def test_each_job_checks_its_first_batch_on_a_gpu(options, tmp_path, monkeypatch):
     train(tmp_path / "plain", model=network(), transform=crop, **options)
     checks, model = [], network()
-    monkeypatch.setattr(first_batch, "runs_gpu_kernels", lambda _: checks.append(1) or True)
+    monkeypatch.setattr(inference, "runs_gpu_kernels", lambda _: checks.append(1) or True)
     train(tmp_path / "checked", model=model, transform=crop, **options)
     assert len(checks) == 2  # a training batch, and one of validation
     assert_same_weights(tmp_path / "plain", tmp_path / "checked")

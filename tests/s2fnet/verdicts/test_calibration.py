@@ -18,7 +18,7 @@ from s2f_kernels.nn import ConvStack
 from s2fnet import S2FNet, Scoring, calibrate, evaluate, fuse, load, save, train
 from s2fnet.cli import app
 from s2fnet.verdicts.calibration import Calibration, Scale, probability_of
-from s2fnet.verdicts.fitting import Sample, fewest_images, fit_scale
+from s2fnet.verdicts.fitting import ScoredImages, fewest_images, fit_scale
 from s2fnet.verdicts.judge import Judge
 from tests.s2fnet.pictures import (
     lively_model,
@@ -32,17 +32,17 @@ HERE = Scoring(num_workers=0)
 QUICK = {"max_error": 0.2, "unchecked": "small", "scoring": HERE}
 
 
-def sample_of(seed, real, fake, gap=1.0, doubted=0.0):
+def sample_of(seed, real, fake, gap=1.0, failed=0.0):
     """Unit normals at ±gap, whose true logit is 2·gap·score."""
     random, labels = np.random.RandomState(seed), np.repeat([0, 1], [real, fake])
     scores = random.randn(real + fake) + gap * (2 * labels - 1)
-    return Sample(scores, labels, np.zeros_like(labels), random.rand(real + fake) < doubted)
+    return ScoredImages(scores, labels, np.zeros_like(labels), random.rand(real + fake) < failed)
 
 
 def errors_in(sample, scale):
     judge = Judge(scale)
-    doubts = ["grey" if doubted else None for doubted in sample.doubted]
-    verdicts = map(judge.verdict, map(judge.logit, sample.scores.tolist()), doubts)
+    failed_checks = ["grey" if failed else None for failed in sample.failed_checks]
+    verdicts = map(judge.verdict, map(judge.logit, sample.scores.tolist()), failed_checks)
     said = np.array([verdict.prediction for verdict in verdicts])
     return [
         int((said[sample.labels == n] == wrong).sum()) for n, wrong in enumerate(["fake", "real"])
@@ -78,14 +78,16 @@ def test_the_thresholds_use_all_the_errors_that_the_bound_allows(images, allowed
     assert fewest_images(0.05) == 59
 
 
-def test_doubted_images_count_as_no_errors_and_stay_in_the_denominator():
-    sample = sample_of(2, 500, 500, gap=0.3, doubted=0.7)
+def test_images_that_fail_a_check_count_as_no_errors_and_stay_in_the_denominator():
+    sample = sample_of(2, 500, 500, gap=0.3, failed=0.7)
     assert errors_in(sample, fit_scale([sample], 1, 0.05)) == [16, 16]
 
 
 def test_a_big_easy_set_does_not_hide_a_small_hard_one():
     easy, hard = sample_of(3, 3000, 3000, gap=4), sample_of(4, 100, 100, gap=0.3)
-    both = Sample(*map(np.concatenate, zip(easy, hard._replace(sets=hard.sets + 1), strict=True)))
+    both = ScoredImages(
+        *map(np.concatenate, zip(easy, hard._replace(sets=hard.sets + 1), strict=True))
+    )
     assert max(errors_in(hard, fit_scale([both], 1, 0.05))) < 10
 
 

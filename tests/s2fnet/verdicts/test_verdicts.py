@@ -30,7 +30,7 @@ from tests.s2fnet.pictures import (
 )
 
 HERE = Scoring(batch_size=2, num_workers=0)
-FILES = {  # in path order, with the check that doubts each
+FILES = {  # in path order, with the check that each fails
     "data/0_real/blank.png": "blank",
     "data/0_real/china.png": None,
     "data/0_real/grey.png": "grey",
@@ -74,14 +74,14 @@ def run(line):
 
 
 @given(st.floats(-800, 800), st.floats(0, 0.5), st.floats(0.5, 1), st.sampled_from([None, "grey"]))
-def test_the_rule(logit, low, high, doubt):
+def test_the_rule(logit, low, high, failed_check):
     scale = Scale(1, 1, 0, low, high)
-    probability, prediction, reason = Judge(scale).verdict(logit, doubt)
-    assert (prediction == "real") == (probability < low and not doubt)
-    assert (prediction == "fake") == (probability > high and not doubt)
-    assert reason == (REASONS[doubt or "weak"] if prediction == "unsure" else None)
+    probability, prediction, reason = Judge(scale).verdict(logit, failed_check)
+    assert (prediction == "real") == (probability < low and not failed_check)
+    assert (prediction == "fake") == (probability > high and not failed_check)
+    assert reason == (REASONS[failed_check or "weak"] if prediction == "unsure" else None)
     forced = (probability, "fake" if probability >= 0.7 else "real", None)
-    assert Judge(scale, threshold=0.7).verdict(logit, doubt) == forced
+    assert Judge(scale, threshold=0.7).verdict(logit, failed_check) == forced
 
 
 @pytest.mark.parametrize("workers", [0, 2])

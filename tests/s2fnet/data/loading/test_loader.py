@@ -13,6 +13,7 @@ from s2f_kernels.pixels import from_pillow
 from s2fnet.data.datasets.folders import find_images
 from s2fnet.data.datasets.paths import Paths
 from s2fnet.data.images import degrade
+from s2fnet.data.images.augmentation import augment
 from s2fnet.data.loading.loader import Batches
 from tests.s2fnet.pictures import noise, write_image, write_set
 
@@ -21,7 +22,7 @@ def test_random_views_depend_on_the_seed_and_on_no_worker(tmp_path):
     paths, before = find_images(write_set(tmp_path)), torch.get_rng_state()
 
     def views(seed, workers, start=0):
-        batches = Batches(paths, np.arange(8), 3, [degrade.augment, Smash(4, 2, 12)], (seed,))
+        batches = Batches(paths, np.arange(8), 3, [augment, Smash(4, 2, 12)], (seed,))
         return torch.cat([batch.data for batch in batches.load(workers, numbers=range(start, 3))])
 
     assert torch.equal(views(1, 0), views(1, 2))
@@ -62,7 +63,7 @@ def test_degradations_are_the_benchmarks():
         "downsample": image.resize((25, 20), Image.Resampling.BILINEAR),
     }
     for name, result in expected.items():
-        found = degrade.degradation(name)(from_pillow(image)).permute(1, 2, 0)
+        found = degrade.degraded(from_pillow(image), name).permute(1, 2, 0)
         np.testing.assert_array_equal(found, result)
 
 
@@ -71,7 +72,7 @@ def test_degradations_are_the_benchmarks():
 )
 def test_a_strength_out_of_range_is_refused(text):
     with pytest.raises(ValueError, match=f"degrade must be {text.partition(':')[0]} with"):
-        degrade.degradation(text)
+        degrade.degraded(from_pillow(Image.fromarray(noise())), text)
 
 
 def test_augmentation_is_the_papers(monkeypatch):
@@ -79,7 +80,7 @@ def test_augmentation_is_the_papers(monkeypatch):
     monkeypatch.setattr(degrade, "blur", lambda _, sigma: sigmas.append(sigma))
     monkeypatch.setattr(degrade, "jpeg", lambda _, quality: qualities.append(quality))
     for _ in range(5000):
-        degrade.augment(None)
+        augment(None)
     assert [len(sigmas), len(qualities)] == pytest.approx([500, 500], rel=0.15)
     assert [min(sigmas), max(sigmas)] == pytest.approx([0, 1], abs=0.02)
     assert set(qualities) == set(range(70, 101))

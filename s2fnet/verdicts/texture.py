@@ -1,4 +1,4 @@
-"""Images whose fine texture was rounded away, or never there.
+"""Measures of an image's tiles: was their fine texture rounded away, or never there?
 
 JPEG and WebP round the DCT coefficients of small blocks to multiples of a step. The multiples are
 still there after decoding, so a crop, or a copy in a lossless format, shows them too.
@@ -8,7 +8,8 @@ from functools import cache
 
 import numpy as np
 
-from s2fnet.verdicts.evidence.picture import BLOCK, TILE, Picture, is_clipped
+BLOCK = 8  # JPEG's
+TILE = 5 * BLOCK  # four blocks, and room to shift them
 
 # JPEG's steps as a share of those at quality 50: 0.7 at quality 65, and 0.5 at the web's usual 75.
 HEAVY_JPEG = 0.68
@@ -39,11 +40,10 @@ _MOST_MULTIPLIES = 2**18
 Shift = tuple[int, int]  # of a grid of blocks, from the tiles' corners
 
 
-def is_compressed(picture: Picture) -> bool:
-    tiles = picture.busy_luma
+def is_compressed(tiles: np.ndarray, clipped: np.ndarray) -> bool:
+    """From luma [N,TILE,TILE], and where its colours are at an end of their range."""
     if not len(tiles):
         return False
-    clipped = is_clipped(picture.busy_tiles)
     for shift in _grids(tiles, BLOCK):
         whole = ~_blocks(clipped, BLOCK, shift).any(1)
         if _jpeg_coarseness(_blocks(tiles, BLOCK, shift)[whole]) >= HEAVY_JPEG:
@@ -51,17 +51,15 @@ def is_compressed(picture: Picture) -> bool:
     return any(_has_coarse_webp_steps(tiles, shift) for shift in _grids(tiles, _WEBP_BLOCK))
 
 
-def is_enlarged(picture: Picture) -> bool:
-    return bool(len(picture.busy_luma)) and fine_power(picture.busy_luma) < ENLARGED_POWER
-
-
-def fine_power(tiles: np.ndarray) -> float:
-    """Along whichever axis has more. Rounding to whole levels adds a twelfth to every frequency."""
+def is_enlarged(tiles: np.ndarray) -> bool:
+    """Along both axes. Rounding to whole levels adds a twelfth to the power of every frequency."""
+    if not len(tiles):
+        return False
     ratios = []
     for lines in (tiles[:, ::4], tiles.swapaxes(1, 2)[:, ::4]):
         power = np.square(_spectra(_dct(TILE), lines.reshape(-1, TILE))).mean(1)
         ratios.append(power[TILE // 2 :].mean() / (power[TILE // 10 : TILE // 5].mean() + 1 / 12))
-    return float(max(ratios))
+    return float(max(ratios)) < ENLARGED_POWER
 
 
 def _jpeg_coarseness(blocks: np.ndarray) -> float:

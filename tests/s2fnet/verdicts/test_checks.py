@@ -14,8 +14,8 @@ from PIL import Image, ImageOps
 
 from bench import evidence as copies
 from s2f_kernels.pixels import from_pillow
-from s2fnet.runtime.settings import Check
-from s2fnet.verdicts.evidence import CHECKS, first_doubt
+from s2fnet.verdicts.calibration import CheckName
+from s2fnet.verdicts.checks import CHECKS, first_failed
 from s2fnet.verdicts.judge import REASONS
 from tests.s2fnet.pictures import noise, photograph
 
@@ -39,25 +39,25 @@ EXPECTED = {
 both_photographs = pytest.mark.parametrize("name", ["china", "flower"])
 
 
-def doubt(image, patch=32):
+def failed_check(image, patch=32):
     image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
-    return first_doubt(from_pillow(image), patch)
+    return first_failed(from_pillow(image), patch)
 
 
 def test_every_check_has_a_name_and_a_reason():
-    assert tuple(CHECKS) == get_args(Check) == tuple(REASONS)[:-1]
+    assert tuple(CHECKS) == get_args(CheckName) == tuple(REASONS)[:-1]
 
 
 @both_photographs
 def test_ordinary_copies_pass(name):
-    found = {kind: doubt(copy(photograph(name))) for kind, copy in copies.ORDINARY.items()}
+    found = {kind: failed_check(copy(photograph(name))) for kind, copy in copies.ORDINARY.items()}
     assert found == dict.fromkeys(copies.ORDINARY)
 
 
 @both_photographs
 @pytest.mark.parametrize("check", EXPECTED)
-def test_a_spoiled_copy_is_doubted_for_its_own_reason(name, check):
-    found = {kind: doubt(copies.SPOILED[kind](photograph(name))) for kind in EXPECTED[check]}
+def test_a_spoiled_copy_fails_its_own_check(name, check):
+    found = {kind: failed_check(copies.SPOILED[kind](photograph(name))) for kind in EXPECTED[check]}
     assert found == dict.fromkeys(EXPECTED[check], check)
 
 
@@ -67,16 +67,16 @@ def test_a_clear_sky_is_neither_a_border_nor_graphics(quality):
     shading = np.linspace([70, 130, 220], [150, 190, 240], 200)[:, None]
     skyline = np.arange(200)[:, None] < 175 + 25 * np.sin(np.arange(480) / 40)
     pixels[:200] = np.where(skyline[..., None], shading, pixels[:200])
-    assert doubt(copies.saved(Image.fromarray(pixels), "JPEG", quality)) is None
+    assert failed_check(copies.saved(Image.fromarray(pixels), "JPEG", quality)) is None
 
 
 def test_heavy_jpeg_ends_at_quality_65():
-    found = [doubt(copies.saved(photograph(), "JPEG", quality)) for quality in (65, 70)]
+    found = [failed_check(copies.saved(photograph(), "JPEG", quality)) for quality in (65, 70)]
     assert found == ["compressed", None]
 
 
 def test_a_thin_frame_does_no_harm():
-    assert doubt(ImageOps.expand(photograph(), 2, "black")) is None
+    assert failed_check(ImageOps.expand(photograph(), 2, "black")) is None
 
 
 @given(
@@ -86,7 +86,7 @@ def test_a_thin_frame_does_no_harm():
 )
 def test_a_border_of_any_colour_on_any_sides_is_found(widths, sides, colour):
     margins = tuple(2 * width * (sides >> side & 1) for side, width in enumerate(widths))
-    assert doubt(ImageOps.expand(photograph("flower"), margins, tuple(colour))) == "border"
+    assert failed_check(ImageOps.expand(photograph("flower"), margins, tuple(colour))) == "border"
 
 
 @given(
@@ -98,26 +98,30 @@ def test_a_border_of_any_colour_on_any_sides_is_found(widths, sides, colour):
 def test_heavy_jpeg_shows_through_any_crop_and_turn(left, top, quality, turn):
     image = ImageOps.crop(copies.saved(photograph(), "JPEG", quality), (left, top, 0, 0))
     turned = image if turn is None else image.transpose(turn)
-    assert first_doubt(from_pillow(turned), 32, ["compressed"])
+    assert first_failed(from_pillow(turned), 32, ["compressed"])
 
 
 @given(st.binary(min_size=3, max_size=3), st.integers(0, 4), st.integers(1, 300))
 def test_one_colour_with_a_little_noise_is_blank(colour, amplitude, side):
     grain = noise(side, side, 64).astype(int) % (2 * amplitude + 1) - amplitude
-    assert doubt((grain + list(colour)).clip(0, 255).astype(np.uint8)) == "blank"
+    assert failed_check((grain + list(colour)).clip(0, 255).astype(np.uint8)) == "blank"
 
 
 @pytest.mark.parametrize("across", [0, 1])
 @pytest.mark.parametrize("down", [0, 1])
 def test_fine_stripes_are_not_blank(across, down):
     pattern = (down * np.arange(256)[:, None] + across * np.arange(256)) % 2 * 255
-    assert (doubt(pattern.astype(np.uint8)) == "blank") == (not across and not down)
+    assert (failed_check(pattern.astype(np.uint8)) == "blank") == (not across and not down)
 
 
 def test_too_small_follows_the_patch():
-    assert [doubt(noise(0, 200, 300), patch) for patch in (32, 100, 101)] == [None, None, "small"]
-    assert [doubt(noise(0, side, 192)) for side in (191, 192)] == ["small", None]
-    assert doubt(noise(0, 60, 2000)) == "small"
+    assert [failed_check(noise(0, 200, 300), patch) for patch in (32, 100, 101)] == [
+        None,
+        None,
+        "small",
+    ]
+    assert [failed_check(noise(0, side, 192)) for side in (191, 192)] == ["small", None]
+    assert failed_check(noise(0, 60, 2000)) == "small"
 
 
 @pytest.mark.filterwarnings("error")
@@ -126,7 +130,7 @@ def test_each_check_takes_any_size_and_strides(height, width, levels):
     pixels = torch.from_numpy((noise(0, height, width) % np.int16(levels)).astype(np.uint8))
     interleaved = pixels.permute(2, 0, 1)
     for check in CHECKS:
-        found = {first_doubt(form, 8, [check]) for form in (interleaved, interleaved.contiguous())}
+        found = {first_failed(form, 8, [check]) for form in (interleaved, interleaved.contiguous())}
         assert found in ({None}, {check})
 
 
@@ -135,8 +139,8 @@ def test_the_checks_start_no_threads():
     pixels = from_pillow(photograph())
 
     def check():
-        doubt = first_doubt(pixels, 32)
-        os._exit(doubt is not None or len([*Path("/proc/self/task").iterdir()]) > 1)
+        failed_check = first_failed(pixels, 32)
+        os._exit(failed_check is not None or len([*Path("/proc/self/task").iterdir()]) > 1)
 
     child = multiprocessing.get_context("fork").Process(target=check)
     child.start(), child.join()

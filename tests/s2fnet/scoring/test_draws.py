@@ -12,10 +12,9 @@ from s2f_kernels import reference, sample_origins
 from s2f_kernels.nn import Smash
 from s2fnet import ModelConfig, Scoring, evaluate, explain, load, predict_files, read_image, train
 from s2fnet.data.datasets.folders import find_images
-from s2fnet.data.images.draws import Draws
-from s2fnet.data.loading.batch import Batch
+from s2fnet.data.loading.batch import Batch, drawn_views
 from s2fnet.models import inference
-from s2fnet.scoring.files import score
+from s2fnet.scoring.scorer import Scorer
 from s2fnet.verdicts.calibration import Calibration, Scale
 from tests.backends import REAL, on
 from tests.s2fnet.pictures import lively_model, noise, write_image, write_set
@@ -25,7 +24,7 @@ from tests.s2fnet.pictures import lively_model, noise, write_image, write_set
 def test_draws_go_on_where_the_single_one_ends(draws, seed, grid, descending):
     pixels = torch.from_numpy(noise(seed)).permute(2, 0, 1)
     single = Smash(8, grid, 9, descending, seed)
-    views = Draws(single, draws)(pixels)
+    views = drawn_views(single, draws, pixels)
     assert torch.equal(views[0], single(pixels))
     last = sample_origins(40, 48, 9 * draws, 8, seed)[None, -9:]
     assert torch.equal(views[-1], reference.smash(pixels[None], last, 8, grid, descending)[0])
@@ -35,7 +34,7 @@ def test_draws_go_on_where_the_single_one_ends(draws, seed, grid, descending):
 def test_a_score_is_the_mean_logit(tmp_path, device):
     model = lively_model(16, grid=2, draws=5).to(device)
     path = write_image(tmp_path / "a.png")
-    logits = model(Draws(model.transform(25), 5)(read_image(path)).to(device))
+    logits = model(drawn_views(model.transform(25), 5, read_image(path)).to(device))
     assert logits.std() > 1e-3
     expected = pytest.approx(logits.mean().sigmoid().item(), abs=1e-4)
     assert model.predict(path).item() == expected
@@ -80,7 +79,7 @@ def test_it_depends_on_no_batch_worker_or_pass(tmp_path, monkeypatch):
 
     def logits(batch_size, workers, per_pass):
         monkeypatch.setattr(inference, "_CPU_PASS", per_pass * 16**2)
-        batches = score(model, paths, Scoring(batch_size=batch_size, num_workers=workers))
+        batches = Scorer(model, Scoring(batch_size=batch_size, num_workers=workers)).score(paths)
         return torch.cat([batch.data for batch in batches]).tolist()
 
     assert logits(1, 0, 1) == logits(3, 2, 7) == logits(8, 0, 64)
