@@ -32,8 +32,6 @@ _STEPS, _BATCH_SIZE, _LEARNING_RATE = 48, 8, 1e-3
 _MOST_HELD_OUT = 50  # per class
 _TILE, _TILES = 48, 64
 
-Batches = list[tuple[Tensor, np.ndarray]]
-
 
 class Demo(NamedTuple):
     held_out: Metrics
@@ -42,7 +40,7 @@ class Demo(NamedTuple):
     reference_seconds: float
 
 
-def run_demo(
+def demonstrate(
     data: PathLike | None,
     picture: PathLike,
     device: torch.device,
@@ -83,10 +81,10 @@ def run_demo(
 
 def _write_toy_task(root: Path) -> Path:
     """Tiles that share no pixel, each with an upsampled copy. Returns one of the photographs."""
-    samples = load_sample_images()
+    photos = load_sample_images()
     tiles = [
         photo[top : top + _TILE, left : left + _TILE]
-        for photo in samples.images
+        for photo in photos.images
         for top in range(0, photo.shape[0] - _TILE + 1, _TILE)
         for left in range(0, photo.shape[1] - _TILE + 1, _TILE)
     ]
@@ -99,7 +97,7 @@ def _write_toy_task(root: Path) -> Path:
             folder = root / ("val" if number % 4 == 1 else "train") / name
             folder.mkdir(parents=True, exist_ok=True)
             image.save(folder / f"{number}.png")
-    return Path(samples.filenames[0])
+    return Path(photos.filenames[0])
 
 
 def _split(images: Labelled, root: PathLike) -> tuple[Labelled, Labelled]:
@@ -121,9 +119,9 @@ def _split(images: Labelled, root: PathLike) -> tuple[Labelled, Labelled]:
     return subset(training), subset(held_out)
 
 
-def _train(trainer: Trainer, images: Labelled, monitor: Monitor) -> Batches:
-    """Returns the batches that it learned from."""
-    learned: Batches = []
+def _train(trainer: Trainer, images: Labelled, monitor: Monitor) -> list[tuple[Tensor, np.ndarray]]:
+    """Returns the views and labels that it learned from."""
+    learned = []
     feed = Feed(images, trainer.views, trainer.recipe)
     monitor.begin("Training", _STEPS * _BATCH_SIZE)
     for epoch in range(_STEPS):
@@ -141,10 +139,8 @@ def _train(trainer: Trainer, images: Labelled, monitor: Monitor) -> Batches:
 
 def _time_step(trainer: Trainer, views: Tensor, labels: np.ndarray, monitor: Monitor) -> float:
     """The median seconds of three steps, after one to warm up."""
-    seconds = []
-    monitor.begin(
-        f"Timing the {'fused' if trainer.model.fused else 'reference'} model", 4 * len(labels)
-    )
+    seconds, name = [], "fused" if trainer.model.fused else "reference"
+    monitor.begin(f"Timing the {name} model", 4 * len(labels))
     for _ in range(4):
         began = time.perf_counter()
         trainer.step(views, labels, len(labels)).item()  # waits for a GPU

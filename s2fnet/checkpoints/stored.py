@@ -6,7 +6,7 @@ import threading
 import zipfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import safetensors
 import torch
@@ -33,11 +33,6 @@ _SAVE_AGAIN = (
 _ALLOWING = threading.Lock()  # torch keeps one list of allowed names for the whole process
 
 
-class Stored(NamedTuple):
-    content: Any
-    metadata: dict[str, str]  # of a safetensors file
-
-
 class _Placeholder:
     def __init__(self, *arguments: Any) -> None:
         pass
@@ -46,8 +41,8 @@ class _Placeholder:
         pass
 
 
-def read_stored(path: PathLike) -> Stored:
-    """Raises OSError if the file cannot be opened, and ValueError for any other fault."""
+def read_stored(path: PathLike) -> tuple[Any, dict[str, str]]:
+    """Its content and safetensors' metadata. Raises OSError only if it cannot be opened."""
     with Path(path).open("rb") as file:
         start = file.read(64)
         if start.startswith(b"version https://git-lfs"):
@@ -58,10 +53,10 @@ def read_stored(path: PathLike) -> Stored:
             if start[8:9] == b"{":  # the length of safetensors' header, then its JSON
                 with safetensors.safe_open(path, "pt") as stored:
                     tensors = {key: stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118
-                    return Stored(tensors, stored.metadata() or {})
+                    return tensors, stored.metadata() or {}
             if start.startswith(b"PK"):
                 _check_members(file)
-            return Stored(_unpickle(file), {})
+            return _unpickle(file), {}
         except InputError:
             raise
         except Exception as error:  # the unpickler fails on damage with errors of every kind

@@ -18,7 +18,7 @@ from typer import Option
 from s2f_kernels import choices, selftest
 from s2fnet.cli import options
 from s2fnet.cli.terminal import FAILURE, fail, out, say, table, terminal
-from s2fnet.demo import run_demo
+from s2fnet.demo import demonstrate
 from s2fnet.plots import check_figure_path
 from s2fnet.scoring.trial import check_workers
 
@@ -78,7 +78,7 @@ def demo(
     with terminal() as monitor, options.process_on(device, "tf32") as chosen:
         check_figure_path(output)
         _show_checks(chosen)
-        result = run_demo(data, output, chosen, image_size, monitor)
+        result = demonstrate(data, output, chosen, image_size, monitor)
     held_out, fused, reference = result.held_out, result.fused_seconds, result.reference_seconds
     meaning = "too brief to judge a detector" if data else "a toy task: this is not a detector"
     for line in (

@@ -43,7 +43,7 @@ app = typer.Typer(
     help="Draw the paper's figures from your images and weights.", no_args_is_help=True
 )
 
-Output = Annotated[Path, Option(help="The picture: .png, .pdf, .svg and so on.")]
+Picture = Annotated[Path, Option(help="The picture: .png, .pdf, .svg and so on.")]
 Limit = Annotated[int, Option(help="Most images drawn from each class of each set.", min=1)]
 
 
@@ -69,7 +69,7 @@ def _save(figure: Figure, output: Path) -> None:
 @app.command()
 def patches(
     image: Annotated[Path, Option("--input", help="An image.")],
-    output: Output = Path("outputs/patches.png"),
+    output: Picture = Path("outputs/patches.png"),
     weights: Annotated[
         Path | None, Option(help="Take this checkpoint's patch settings, and not the paper's.")
     ] = None,
@@ -84,14 +84,13 @@ def patches(
     )
     with _drawing(output, image, weights):
         config = flags.applied_to(load(weights).config) if weights else flags.new_config()
-        model = build(config)
-        _save(plot_patches(image, model.transform(seed)), output)
+        _save(plot_patches(image, build(config).transform(seed)), output)
 
 
 @app.command()
 def spectrum(
     data_root: options.DataRoot,
-    output: Output = Path("outputs/spectrum.png"),
+    output: Picture = Path("outputs/spectrum.png"),
     crop: Annotated[int, Option(help="Side of each image's central square.", min=2)] = 256,
     split: options.Split = None,
     limit: Limit = PLOTTED_IMAGES,
@@ -100,18 +99,14 @@ def spectrum(
 ) -> None:
     """Mean spectra of real and fake images (Figures 1 and 4)."""
     with _drawing(output) as monitor:
-        _save(
-            plot_spectrum(
-                _sample(output, data_root, limit, seed, num_workers, monitor, split), crop
-            ),
-            output,
-        )
+        sample = _sample(output, data_root, limit, seed, num_workers, monitor, split)
+        _save(plot_spectrum(sample, crop), output)
 
 
 @app.command()
 def texture(
     data_root: options.DataRoot,
-    output: Output = Path("outputs/texture.png"),
+    output: Picture = Path("outputs/texture.png"),
     split: options.Split = None,
     limit: Limit = PLOTTED_IMAGES,
     seed: options.Seed = SEED,
@@ -119,14 +114,12 @@ def texture(
 ) -> None:
     """The patches' entropy and texture (Figures 2 and 3)."""
     with _drawing(output) as monitor:
-        _save(
-            plot_texture(_sample(output, data_root, limit, seed, num_workers, monitor, split)),
-            output,
-        )
+        sample = _sample(output, data_root, limit, seed, num_workers, monitor, split)
+        _save(plot_texture(sample), output)
 
 
 @app.command()
-def masks(weights: options.Weights = None, output: Output = Path("outputs/masks.png")) -> None:
+def masks(weights: options.Weights = None, output: Picture = Path("outputs/masks.png")) -> None:
     """The learned frequency masks (Figures 6 and 8)."""
     with _drawing(output, weights), options.loaded_model(weights, "cpu") as model:
         _save(plot_masks(model), output)
@@ -136,7 +129,7 @@ def masks(weights: options.Weights = None, output: Output = Path("outputs/masks.
 def tsne(
     data_root: options.DataRoot,
     weights: options.Weights = None,
-    output: Output = Path("outputs/tsne.png"),
+    output: Picture = Path("outputs/tsne.png"),
     split: options.Split = None,
     limit: Limit = PLOTTED_IMAGES,
     seed: options.Seed = SEED,
@@ -145,10 +138,8 @@ def tsne(
 ) -> None:
     """A t-SNE map of the model's features (Figure 9)."""
     with _drawing(output, weights) as monitor, options.loaded_model(weights, device) as model:
-        _save(
-            plot_tsne(model, _sample(output, data_root, limit, seed, num_workers, monitor, split)),
-            output,
-        )
+        sample = _sample(output, data_root, limit, seed, num_workers, monitor, split)
+        _save(plot_tsne(model, sample), output)
 
 
 @app.command()
@@ -156,7 +147,7 @@ def curves(
     run: Annotated[
         list[Path], Option(help="The --output-dir of a run. Repeat it to compare runs.")
     ],
-    output: Output = Path("outputs/curves.png"),
+    output: Picture = Path("outputs/curves.png"),
 ) -> None:
     """Loss, accuracy and average precision by epoch."""
     with _drawing(output, *run):

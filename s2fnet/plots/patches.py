@@ -29,8 +29,8 @@ def plot_patches(path: PathLike, transform: Smash) -> Figure:
     aspect = min(max(width / height, 0.6), 2)
     figure = new_figure(4 * (aspect + 2), 4.4)
     whole, *mosaics = figure.subplots(1, 3, width_ratios=[aspect, 1, 1])
-    step = -(-max(height, width) // _LONGEST_SIDE)
-    preview = image[:, ::step, ::step].permute(1, 2, 0).numpy()
+    stride = -(-max(height, width) // _LONGEST_SIDE)
+    preview = image[:, ::stride, ::stride].permute(1, 2, 0).numpy()
     show(whole, preview, plain(Path(path).name), extent=(0, width, height, 0))
     chosen = ranked[:cells], ranked[-cells:]
     for axes, view, corners, kind in zip(mosaics, views, chosen, _COLOURS, strict=True):

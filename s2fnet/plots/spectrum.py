@@ -45,10 +45,8 @@ def plot_spectrum(sample: Sample, crop: int = 256) -> Figure:
                 shown = show(panels[label], mean[index], title, vmin=low, vmax=high)
                 scales["mean log10 magnitude"] = shown
             if name in changes:
-                title = f"{kind}, fake − real"
-                scales["difference"] = show(
-                    panels[2], changes[name][index], title, **diverging(limit)
-                )
+                change, title = changes[name][index], f"{kind}, fake − real"
+                scales["difference"] = show(panels[2], change, title, **diverging(limit))
     for axes in rows.flat:
         axes.set(xticks=[], yticks=[], frame_on=bool(axes.images))
     for (unit, scale), columns in zip(scales.items(), (rows[:, :3], rows[:, 3:]), strict=False):

@@ -26,8 +26,8 @@ _STRENGTHS = {
 
 
 def parse_degradation(text: str) -> list[tuple[str, float]]:
-    """Each step's name and strength in `jpeg`, `jpeg:75` or `downsample:0.75,jpeg:75`."""
-    return [_parse_step(step.strip()) for step in str(text).split(",")]
+    """Each name and strength in `jpeg`, `jpeg:75` or `downsample:0.75,jpeg:75`."""
+    return [_parse_one(part.strip()) for part in str(text).split(",")]
 
 
 def spelled_out(degradation: str) -> str:
@@ -35,7 +35,7 @@ def spelled_out(degradation: str) -> str:
     return ",".join(f"{name}:{strength:g}" for name, strength in parse_degradation(degradation))
 
 
-def _parse_step(text: str) -> tuple[str, float]:
+def _parse_one(text: str) -> tuple[str, float]:
     name, colon, number = text.lower().partition(":")
     require(name in _STRENGTHS, "degrade", f"one of {', '.join(_STRENGTHS)}", text)
     default, least, most, meaning = _STRENGTHS[name]

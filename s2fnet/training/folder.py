@@ -32,7 +32,7 @@ class RunFolder(ExitStack):
         if not self.state_path.exists():
             return None
         with naming(self.state_path):
-            state = read_stored(self.state_path).content
+            state, _ = read_stored(self.state_path)
             if not formats.is_training_state(state):
                 raise InputError("not a training state")
             return formats.current_training_state(state)
@@ -47,9 +47,8 @@ class RunFolder(ExitStack):
                 f"{self.path} holds a run already: go on with --resume, or use another --output-dir"
             )
         state = self.read_state()
-        if state is None and (
-            any(self.path.glob("model_*")) or (self.path / METRICS_FILE).exists()
-        ):
+        has_results = any(self.path.glob("model_*")) or (self.path / METRICS_FILE).exists()
+        if state is None and has_results:
             raise FileExistsError(
                 f"{self.path} holds another run's files, and no {self.state_path.name} to resume "
                 "from: use another --output-dir"

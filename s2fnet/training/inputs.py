@@ -12,7 +12,7 @@ from s2fnet.data.datasets.bias import Size, format_bias, size_bias
 from s2fnet.data.datasets.folders import prefix_of
 from s2fnet.data.datasets.labelled import Labelled, find_labelled, require_both_classes
 from s2fnet.data.datasets.paths import Paths
-from s2fnet.data.datasets.splits import TRAINING, VALIDATION, split_of
+from s2fnet.data.datasets.splits import TRAINING, VALIDATION, Wanted, split_of
 from s2fnet.data.images.decoding import format_of, open_file, read_header
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.monitor import Monitor
@@ -32,8 +32,8 @@ class Inputs(NamedTuple):
 def find_inputs(recipe: Recipe, state: dict[str, Any] | None, monitor: Monitor) -> Inputs:
     reading, before = (state["reading"], state["data"]) if state else (READING, [None, None])
 
-    def find(name: str, root: str | None, then: str | None) -> tuple[Any, str | None]:
-        images, now = _find(root, name == "train_root", reading, monitor) if root else (None, None)
+    def find(name: str, root: str | None, split: Wanted, then: str | None) -> tuple[Any, Any]:
+        images, now = _find(root, split, reading, monitor) if root else (None, None)
         if state and now != then:
             raise InputError(
                 f"cannot resume: {name} does not hold the images that the run began with. "
@@ -44,17 +44,17 @@ def find_inputs(recipe: Recipe, state: dict[str, Any] | None, monitor: Monitor) 
             Census(images, root).check()
         return images, now
 
-    training, first = find("train_root", recipe.train_root, before[0])
-    validation, second = find("val_root", recipe.val_root, before[1])
+    training, first = find("train_root", recipe.train_root, TRAINING, before[0])
+    validation, second = find("val_root", recipe.val_root, VALIDATION, before[1])
     return Inputs(training, validation, [first, second], reading)
 
 
-def _find(root: str, is_training: bool, reading: int, monitor: Monitor) -> tuple[Labelled, str]:
-    if reading == READING:
-        images = find_labelled(root, TRAINING if is_training else VALIDATION, monitor)
-        paths = images.paths.digest(len(prefix_of(root)))
-        return images, hashlib.sha256(paths.encode() + images.labels.tobytes()).hexdigest()
-    return find_as_first_release(root, "train" if is_training else "val")
+def _find(root: str, split: Wanted, reading: int, monitor: Monitor) -> tuple[Labelled, str]:
+    if reading != READING:
+        return find_as_first_release(root, "train" if split is TRAINING else "val")
+    images = find_labelled(root, split, monitor)
+    paths = images.paths.digest(len(prefix_of(root)))
+    return images, hashlib.sha256(paths.encode() + images.labels.tobytes()).hexdigest()
 
 
 def announce(inputs: Inputs, recipe: Recipe, monitor: Monitor) -> None:
@@ -90,8 +90,8 @@ def _held_out(paths: Paths, root: str) -> Paths:
 
 def _biases(census: Census) -> list[str]:
     formats, sizes = (Counter[str](), Counter[str]()), (list[Size](), list[Size]())
-    for label, sample in enumerate(census.samples):
-        for path in sample[:_HEADERS]:
+    for label, paths in enumerate(census.chosen):
+        for path in paths[:_HEADERS]:
             with suppress(Exception), open_file(path) as file:  # the loader will name it
                 header = read_header(file)
                 formats[label][format_of(header)] += 1

@@ -19,7 +19,7 @@ from s2fnet.data.loading.workers import WorkerDied
 from s2fnet.runtime.devices import seeded
 from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.ranks import RankMonitor
-from s2fnet.scoring.scorer import Scoring
+from s2fnet.scoring.scorer import Scorer, Scoring
 from s2fnet.training.feed import Feed
 from s2fnet.training.folder import MetricsRow, RunFolder
 from s2fnet.training.inputs import Inputs
@@ -217,9 +217,10 @@ class Run:
     def _validate(self, images: Labelled) -> MetricsRow:
         recipe, own = self.recipe, self.trainer.transform
         scoring = Scoring(recipe.seed, recipe.precision, num_workers=self.workers, transform=own)
-        root, check, self.has_validated = str(recipe.val_root), not self.has_validated, True
+        scorer = Scorer(self.model, scoring)
+        root, is_first, self.has_validated = str(recipe.val_root), not self.has_validated, True
         try:
-            row = validate(self.model, images, root, scoring, self.monitor, self.stop, check)
+            row = validate(scorer, images, root, self.monitor, self.stop, verify=is_first)
         except ValueError:  # its files are lost, but the epoch need not be
             self._checkpoint()
             raise

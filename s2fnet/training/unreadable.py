@@ -10,25 +10,25 @@ from s2fnet.data.datasets.labelled import Labelled
 from s2fnet.data.images.decoding import ImageError, cause_of, open_file
 from s2fnet.runtime.errors import InputError
 
-_SAMPLE = 500  # files per class
+_LOOKED_AT = 500  # files per class
 _WINDOW = 512  # files that are judged together
 _FEWEST = 20  # of a class, to judge it by
 _MOST, _MOST_OF_A_CLASS = 0.5, 0.9
 
 
 class Census:
-    """Looks at a fixed sample of each class, without decoding it."""
+    """Looks at a fixed choice of each class's files, without decoding them."""
 
     def __init__(self, images: Labelled, root: str) -> None:
         self.root, self.sizes = root, np.bincount(images.labels, minlength=2)
         random = np.random.RandomState(0)
         classes = (np.flatnonzero(images.labels == label) for label in (REAL, FAKE))
-        chosen = (random.permutation(members)[:_SAMPLE].tolist() for members in classes)
-        self.samples = [[images.paths[index] for index in indices] for indices in chosen]
+        picks = (random.permutation(members)[:_LOOKED_AT].tolist() for members in classes)
+        self.chosen = [[images.paths[index] for index in indices] for indices in picks]
 
     def check(self) -> None:
-        faults = [[*filter(None, map(_fault_of, sample))] for sample in self.samples]
-        shares = np.array([*map(len, faults)]) / [len(sample) for sample in self.samples]
+        faults = [[*filter(None, map(_fault_of, paths))] for paths in self.chosen]
+        shares = np.array([*map(len, faults)]) / [len(paths) for paths in self.chosen]
         example = max(faults, key=len)[:1]
         require_usable(self.root, self.sizes, shares * self.sizes, "".join(example))
 

@@ -11,19 +11,18 @@ from torch import nn
 from s2fnet.data.datasets.labelled import Labelled
 from s2fnet.runtime.ranks import RankMonitor
 from s2fnet.scoring.metrics import measure
-from s2fnet.scoring.scorer import Scorer, Scoring
+from s2fnet.scoring.scorer import Scorer
 from s2fnet.training.folder import MetricsRow
 from s2fnet.training.unreadable import require_usable
 
 
 def validate(
-    model: nn.Module,
+    scorer: Scorer,
     images: Labelled,
     root: str,
-    scoring: Scoring,
     monitor: RankMonitor,
     stop: threading.Event,
-    check: bool,
+    verify: bool,
 ) -> MetricsRow | None:
     """None if it was asked to stop. Each image is scored once, by one of the processes."""
     paths, labels, ranks = images.paths, images.labels, monitor.ranks
@@ -31,8 +30,8 @@ def validate(
     monitor.begin("Validating", len(mine))
 
     def my_scores() -> Iterator[tuple[list[int], np.ndarray, list[str]]]:
-        batches = Scorer(model, scoring).score(paths, monitor, mine, verify=check)
-        with closing(batches), _evaluating(model):
+        batches = scorer.score(paths, monitor, mine, verify=verify)
+        with closing(batches), _evaluating(scorer.model):
             for batch in takewhile(lambda _: not stop.is_set(), batches):
                 yield batch.indices, batch.data.numpy(), [*map(str, batch.skipped)]
 
