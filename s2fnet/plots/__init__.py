@@ -1,12 +1,17 @@
 """The paper's figures. Each `plot_*` returns a Matplotlib figure, and needs no display."""
 
+__lazy_modules__ = ["matplotlib.backends.backend_pgf"]
+
 import re
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.backends.backend_pgf import LatexError
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from numpy.typing import ArrayLike
@@ -22,6 +27,7 @@ CLASS_COLOURS = ("#0072b2", "#d55e00")  # real and fake; colour-blind readers ca
 # Matplotlib names itself in most formats, and we do so for it in the rest.
 _SIGNATURE, _SIGNED = "Matplotlib version", re.compile(rb"Matplotlib(?: v|, PGF)")
 _UNSIGNED_FORMATS = ("jpg", "jpeg", "tif", "tiff", "webp", "avif", "gif")
+_WITHOUT_TEX = "Use .pdf or .svg, which need no TeX"
 
 
 def new_figure(width: float, height: float) -> Figure:
@@ -49,6 +55,8 @@ def check_figure_path(path: PathLike, inputs: Iterable[PathLike | None] = ()) ->
     check_outputs([Output(path, "a figure", _SIGNED.search)], inputs)
     if (kind := _format_of(path)) not in (known := FigureCanvasBase.get_supported_filetypes()):
         raise InputError(f"{path}: the format {kind!r} is not supported; use {', '.join(known)}")
+    if kind == "pgf" and not shutil.which(tex := rcParams["pgf.texsystem"]):
+        raise InputError(f"{path}: this format needs {tex}, which is missing. {_WITHOUT_TEX}")
 
 
 def _format_of(path: PathLike) -> str:
@@ -62,5 +70,10 @@ def save_figure(figure: Figure, path: PathLike) -> None:
     if options["format"] in _UNSIGNED_FORMATS:
         (exif := Image.Exif())[ExifTags.Base.Software] = _SIGNATURE
         options["pil_kwargs"] = {"exif": exif.tobytes(), "comment": _SIGNATURE}
-    with atomic_write(path) as draft:
-        figure.savefig(draft, **options)
+    try:
+        with atomic_write(path) as draft:
+            figure.savefig(draft, **options)
+    except (LatexError, ValueError) as error:
+        if LatexError not in (type(error), type(error.__cause__)):
+            raise
+        raise InputError(f"{path}: TeX failed on this figure. {_WITHOUT_TEX}") from error

@@ -11,6 +11,7 @@ from s2fnet.runtime.settings import SEED, Precision
 Optimizer = Literal["adam", "soap"]
 Schedule = Literal["constant", "trapezoid"]
 
+_MOST_RATE = 1e18  # the optimisers need lr × weight_decay as a float32
 _WARM_UP_STEPS = 100  # the optimiser's memory
 _FALLING = 0.4  # of the run. Until that part begins, --epochs can change and no step would differ
 
@@ -44,6 +45,8 @@ class Recipe(ModelFlags):
         require(0 < self.lr < math.inf, "lr", "positive and finite", self.lr)
         decay = self.weight_decay
         require(0 <= decay < math.inf, "weight_decay", "finite and not negative", decay)
+        for name, rate in (("lr", self.lr), ("weight_decay", decay)):
+            require(rate <= _MOST_RATE, name, f"at most {_MOST_RATE:g}", rate)
         require_seed(self.seed)
         require_choice("precision", self.precision, Precision)
         require_choice("optimizer", self.optimizer, Optimizer)

@@ -234,6 +234,8 @@ def test_predict_reads_a_list_from_standard_input():
         ("eval --data-root data --weights w.safetensors --degrade sharpen", "sharpen"),
         ("train --resume", "holds no run to resume"),
         ("train --train-root data --lr 0", "lr must be positive"),
+        ("train --train-root data --lr 1e300 --optimizer soap", "lr must be at most"),
+        ("train --train-root data --weight-decay 1e300", "weight_decay must be at most"),
         ("train --train-root data --groups 5", "groups must divide"),
         ("train --train-root data --image-size 299", "use 296 or 304"),
         ("plot spectrum --data-root data", "none of the images can be used"),

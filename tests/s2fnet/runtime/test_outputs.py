@@ -94,3 +94,14 @@ def test_a_figure_replaces_an_earlier_one(kind):
         save_figure(figure, f"f.{kind}")
         sizes.add(Path(f"f.{kind}").stat().st_size)
     assert len(sizes) == 2
+
+
+@pytest.mark.parametrize(("has_tex", "cause"), [(False, "needs xelatex"), (True, "TeX failed")])
+def test_a_pgf_figure_without_a_working_tex_is_a_usage_error(monkeypatch, tmp_path, has_tex, cause):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if has_tex:
+        Path("xelatex").write_text("#!/bin/sh\nwhile read -r line; do exit 1; done\n")
+        Path("xelatex").chmod(0o755)
+    before, result = contents(), run("plot patches --input a.png --image-size 16 --output f.pgf")
+    assert (result.exit_code, contents()) == (2, before)
+    assert cause in result.stderr

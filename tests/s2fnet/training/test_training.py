@@ -202,6 +202,13 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(
     assert_same_run(unbroken, tmp_path)
 
 
+@pytest.mark.parametrize("optimizer", ["adam", "soap"])
+def test_the_highest_rates_end_in_a_loss_that_is_not_finite(settings, tmp_path, optimizer):
+    rates = {"lr": 1e18, "weight_decay": 1e18, "clip": 1e300}
+    with pytest.raises(FloatingPointError, match="try a lower --lr"):
+        train(tmp_path, optimizer=optimizer, **settings | rates)
+
+
 @pytest.mark.parametrize(
     "changes",
     [
