@@ -69,7 +69,7 @@ def in_turn(works):
 
 
 def main(names):
-    warnings.filterwarnings("ignore", "s2fnet.fuse found nothing")
+    warnings.filterwarnings("ignore", "fuse found nothing")
     print("| model | baseline | inference | training step |\n| --- | --- | --- | --- |")
     for name, build, x, ours in cases():
         if names and not any(part in name for part in names):

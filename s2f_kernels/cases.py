@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 import s2f_kernels as ours
 from s2f_kernels import reference
-from s2f_kernels.fused import Branch, Gate, Wiring
+from s2f_kernels.fused import Branch, Wiring
 from s2f_kernels.ops.comparison import relative_error
+from s2f_kernels.ops.gate.reference import Gate
 
 
 class Size(NamedTuple):
@@ -161,5 +162,5 @@ class Network(nn.Module):
 
     def wiring(self) -> Wiring:
         gates = [*map(Gate, self.masks, self.gains, self.variants), None, None]
-        first, second = (Branch(1 - i, list(self.stems[i]), gates[i]) for i in range(2))  # type: ignore[call-overload]
+        first, second = (Branch(1 - i, self.stems[i], gates[i]) for i in range(2))  # type: ignore[arg-type]
         return Wiring((first, second), list(self.stages), (120.3, 99.9, 140.5), (50.0, 60.0, 70.0))  # type: ignore[arg-type]

@@ -5,6 +5,7 @@ __lazy_modules__ = [
     "s2fnet.data.images.decoding",
     "s2fnet.checkpoints",
     "s2fnet.models.config",
+    "s2fnet.models.fuse",
     "s2fnet.models.networks",
     "s2fnet.runtime.monitor",
     "s2fnet.scoring.calibrating",
@@ -12,20 +13,16 @@ __lazy_modules__ = [
     "s2fnet.scoring.explaining",
     "s2fnet.scoring.scorer",
     "s2fnet.scoring.prediction",
-    "s2fnet.swap.checks",
-    "s2f_kernels.fusion.fuse",
-    "s2f_kernels.fusion.report",
     "s2fnet.training.train",
     "s2fnet.training.run",
 ]
 
-from s2f_kernels.fusion.fuse import fuse
-from s2f_kernels.fusion.report import fusion_report
 from s2fnet import memory as memory
 from s2fnet import plots as plots
 from s2fnet.checkpoints import load, save
 from s2fnet.data.images.decoding import read_image
 from s2fnet.models.config import ModelConfig
+from s2fnet.models.fuse import fuse, fusion_report
 from s2fnet.models.networks import PatchCraft, S2FNet
 from s2fnet.runtime.monitor import Monitor
 from s2fnet.scoring.calibrating import calibrate
@@ -33,12 +30,10 @@ from s2fnet.scoring.evaluation import evaluate
 from s2fnet.scoring.explaining import explain
 from s2fnet.scoring.prediction import predict_files
 from s2fnet.scoring.scorer import Scoring
-from s2fnet.swap.checks import FuseError
 from s2fnet.training.run import Stopped
 from s2fnet.training.train import train
 
 __all__ = [
-    "FuseError",
     "ModelConfig",
     "Monitor",
     "PatchCraft",

@@ -17,10 +17,10 @@ from s2f_kernels._torch import (
     push_function_mode,
     without_torch_function,
 )
-from s2f_kernels.fused import shared_group
+from s2f_kernels.fused import SelfFusing
 from s2f_kernels.fusion.tape.lazy import Lazy, replaced, tensors_in
 from s2f_kernels.fusion.tape.tape import Tape, usable
-from s2fnet.models.detector import Detector
+from s2f_kernels.patterns import shared_group
 
 # They leave their fast path under any torch function mode.
 _ATTENTION = nn.MultiheadAttention, nn.TransformerEncoder
@@ -47,11 +47,11 @@ def special_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def needs_no_tape(module: nn.Module) -> bool:
-    """One of our own models, if it takes the fused pass whole or if another process's may."""
-    if not isinstance(module, Detector):
+    """Whether it calls the fused pass itself, or the same module in another process may."""
+    if not isinstance(module, SelfFusing):
         return False
     talks = dist.is_initialized() and any(map(shared_group, module.modules()))
-    return talks or module.runs_fused(None)  # type: ignore[arg-type]
+    return talks or module.runs_fused(None)
 
 
 def _is_unwatched(module: nn.Module) -> bool:

@@ -7,20 +7,25 @@ DataParallel's replicas, and leaves its modules, parameters and keys as they are
 import copyreg
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
+from s2f_kernels.fused import SelfFusing
 from s2f_kernels.fusion.boundaries import needs_no_tape
 from s2f_kernels.fusion.graphs import compiled, tensors_of
+from s2f_kernels.fusion.subclass import unnoticed_subclass
 from s2f_kernels.fusion.watching import Experience, warn_of_no_match, watched
 from s2f_kernels.modules import unwrapped
-from s2fnet.models.detector import Detector
-from s2fnet.models.layouts import layout_of
-from s2fnet.models.pixels import Normalising, views_among
-from s2fnet.models.unfused import WITH_KERNELS
-from s2fnet.runtime.forks import protect_forked_children
+
+#: Makes the call in a model's place. It is given the model, its forward, `args` and `kwargs`.
+Adapter = Callable[[Any, Callable[..., Any], Any, Any], Any]
+#: Which adapter a module needs, if any.
+Adapters = Callable[[nn.Module], Adapter | None]
+
+_EXPERIENCE = "_s2f_experience"
 
 
 def fuse[Model: nn.Module](model: Model) -> Model:
@@ -28,27 +33,29 @@ def fuse[Model: nn.Module](model: Model) -> Model:
 
     The model's own forward still decides the result, on every call. `model` may be a wrapper.
     """
+    return fuse_with(model, lambda _: None)
+
+
+def fuse_with[Model: nn.Module](model: Model, adapters: Adapters) -> Model:
     check_model(model)
-    protect_forked_children()
-    detectors = [module for module in model.modules() if isinstance(module, Detector)]
-    for detector in detectors:
-        detector.fused = True
-        for module in detector.modules():
-            module.__class__ = WITH_KERNELS.get(type(module), type(module))
-    entries = _entries(model) + [module for module in model.modules() if layout_of(module)]
+    entries = _entries(model) + adapt(model, adapters)
     for module in entries:
-        _experience_of(module)  # now, so that DataParallel's replicas share it
-        if not isinstance(module, _Fused):
-            own: Any = type(module)
-            module.__class__ = _fused_class(own)
-            if "forward" in vars(module):
-                module.forward = module.forward
-    if detectors or not (entries and _has_images(model)):  # no call need tell whether to warn
-        if not detectors and all(_experience_of(module).may_warn for module in entries):
+        _watch(module, None)
+    matches = any(isinstance(module, SelfFusing) for module in model.modules())
+    if matches or not (entries and _has_images(model)):  # no call need tell whether to warn
+        if not matches and all(_experience_of(module).may_warn for module in entries):
             warn_of_no_match(model)
         for module in entries:
             _experience_of(module).may_warn = False
     return model
+
+
+def adapt(model: nn.Module, adapters: Adapters) -> list[nn.Module]:
+    """Gives each module the adapter that it needs, and returns those that got one."""
+    adapted = [module for module in model.modules() if adapters(module)]
+    for module in adapted:
+        _watch(module, adapters(module))
+    return adapted
 
 
 def check_model(model: Any) -> None:
@@ -56,7 +63,17 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
-def _entries(module: nn.Module) -> list[Any]:
+def own_class(model: Any) -> type:
+    """The class that it had before `fuse`."""
+    return getattr(type(model), "_s2f_own_class", type(model))
+
+
+def new_fused(own: type, adapter: Adapter | None = None) -> Any:
+    """Stored pickles name this function, so its path and its arguments must stay as they are."""
+    return object.__new__(_fused_class(own, adapter))
+
+
+def _entries(module: nn.Module) -> list[nn.Module]:
     """The modules whose forward a program calls."""
     wraps = unwrapped(module) is not module
     own = [] if wraps or type(module).forward is nn.Module.forward else [module]
@@ -71,23 +88,22 @@ def _has_images(module: nn.Module) -> bool:
     return any(nn.parameter.is_lazy(x) or x.ndim > 2 for x in tensors_of(module))
 
 
-def with_pixels(model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    views = views_among((*args, *kwargs.values()))
-    if not views or (layout := layout_of(model)) is None:
-        return forward(*args, **kwargs)
-    with Normalising(views, layout, model.get_submodule(layout.srm).weight.dtype):  # type: ignore[arg-type]
-        return forward(*args, **kwargs)
+def _watch(module: Any, adapter: Adapter | None) -> None:
+    _experience_of(module)  # now, so that DataParallel's replicas share it
+    if not isinstance(module, _Fused) or (adapter and not module._s2f_adapter):
+        module.__class__ = _fused_class(own_class(module), adapter)
+        if "forward" in vars(module):
+            module.forward = module.forward
 
 
 def _experience_of(model: nn.Module) -> Experience:
-    return vars(model).get("_s2f_experience") or vars(model).setdefault(
-        "_s2f_experience", Experience()
-    )
+    return vars(model).get(_EXPERIENCE) or vars(model).setdefault(_EXPERIENCE, Experience())
 
 
 def _call(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def call() -> Any:
-        return with_pixels(model, forward, args, kwargs)
+        adapter = model._s2f_adapter
+        return adapter(model, forward, args, kwargs) if adapter else forward(*args, **kwargs)
 
     def eager() -> Any:
         return watched(model, _experience_of(model), call, (args, kwargs))
@@ -97,47 +113,60 @@ def _call(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any)
     return compiled(model, call, eager) if torch.compiler.is_dynamo_compiling() else eager()
 
 
-class _Fused(nn.Module):
+def _watching(model: Any, forward: Any) -> Any:
+    """For a forward on the instance. A method stays one, since Accelerate wraps its function."""
+    if not (isinstance(forward, MethodType) and forward.__self__ is model):
+        is_ours = getattr(forward, "func", None) is _call
+        return forward if is_ours else functools.partial(_call, model, forward)
+    function: Any = forward.__func__
+
+    @functools.wraps(function)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _call(self, MethodType(function, self), *args, **kwargs)
+
+    is_ours = getattr(function, "__code__", None) is method.__code__
+    return forward if is_ours else MethodType(method, model)
+
+
+class _Fused:
+    """It stands before the model's own class, which is what `super()` finds."""
+
     _s2f_own_class: type[nn.Module]
+    _s2f_adapter: Adapter | None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "forward" and getattr(value, "func", None) is not _call:  # it would hide ours
-            value = functools.partial(_call, self, value)
-        super().__setattr__(name, value)
+        super().__setattr__(name, _watching(self, value) if name == "forward" else value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # pickle finds classes by name, and ours has none. It can find the model's own.
-        reduced: Any = super().__reduce_ex__(2)
-        make, arguments, *rest = reduced
+        # pickle finds classes by name, and that leads to the model's own.
+        make, arguments, *rest = super().__reduce_ex__(2)
         if make is copyreg.__newobj__:  # type: ignore[attr-defined]
-            return _new_fused, (self._s2f_own_class,), *rest
+            return new_fused, (self._s2f_own_class, self._s2f_adapter), *rest
         return make, arguments, *rest
 
     def __getstate__(self) -> Any:
+        """Without anything of ours, whose names would become part of a stored format."""
         state = super().__getstate__()
-        if isinstance(state, dict):
-            return {name: value for name, value in state.items() if name != "_s2f_experience"}
+        if not isinstance(state, dict):
+            return state
+        state = {name: value for name, value in state.items() if name != _EXPERIENCE}
+        if getattr(state.get("forward"), "func", None) is _call:
+            state["forward"] = state["forward"].args[1]
         return state
 
     def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state)
-        vars(self).pop("_s2f_glue", None)  # from the first release
+        super().__setstate__(state)  # type: ignore[misc]
+        if "forward" in vars(self):
+            self.forward = vars(self)["forward"]
 
 
 @functools.cache
-def _fused_class(own: Any) -> type[_Fused]:
-    # `save` takes another forward on one of our own models for an edit.
-    name = "_call_impl" if issubclass(own, Detector) else "forward"
+def _fused_class(own: Any, adapter: Adapter | None) -> Any:
+    class Fused(_Fused):
+        _s2f_own_class, _s2f_adapter = own, adapter and staticmethod(adapter)
 
-    @functools.wraps(getattr(own, name), assigned=("__doc__",))
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _call(self, getattr(super(fused, self), name), *args, **kwargs)
+        @functools.wraps(own.forward, assigned=("__doc__",))
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            return _call(self, super().forward, *args, **kwargs)  # type: ignore[misc]
 
-    members = {"_s2f_own_class": own, name: forward}
-    fused: Any = type(own)(f"Fused{own.__name__}", (_Fused, own), members)
-    return fused
-
-
-def _new_fused(own: Any, _layout_name: str = "") -> _Fused:
-    """Pickles of fused models name this function, the first release's with a layout's name."""
-    return object.__new__(_fused_class(own))
+    return unnoticed_subclass(own, Fused)

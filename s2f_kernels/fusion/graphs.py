@@ -14,10 +14,11 @@ from torch import Tensor, fx, nn
 from torch.nn.parameter import is_lazy
 
 from s2f_kernels._torch import constant_under_compile, graph_under_capture, is_fake, tree_leaves
-from s2f_kernels.fused import FILTERS, uncompiled
+from s2f_kernels.fused import SelfFusing
 from s2f_kernels.fusion.rules.bank import holds_bank, vouched_for
 from s2f_kernels.fusion.tape.tape import Tape
-from s2fnet.models.detector import Detector
+from s2f_kernels.ops.dispatch import uncompiled
+from s2f_kernels.ops.srm.bank import FILTERS
 
 
 def compiled(model: nn.Module, forward: Callable[[], Any], eager: Callable[[], Any]) -> Any:
@@ -38,7 +39,7 @@ def _uncompiled_call(function: Callable[[], Any]) -> Any:
 
 @uncompiled
 def _holds_stem(model: nn.Module) -> bool:
-    return isinstance(model, Detector) or _has_stem(
+    return isinstance(model, SelfFusing) or _has_stem(
         [x for x in tensors_of(model) if not is_lazy(x)]
     )
 

@@ -1,7 +1,6 @@
 """`fusion_report`: what `fuse` makes of one call of a model."""
 
 import copy
-import math
 import sys
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,14 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from s2f_kernels.fused import SelfFusing
 from s2f_kernels.fusion.boundaries import needs_no_tape, special_modules
-from s2f_kernels.fusion.fuse import check_model, with_pixels
+from s2f_kernels.fusion.fuse import Adapters, adapt, check_model
 from s2f_kernels.fusion.tape.lazy import tensors_in
 from s2f_kernels.fusion.tape.runs import Found, Step
 from s2f_kernels.fusion.tape.tape import Lessons, Tape
 from s2f_kernels.fusion.watching import can_watch, under
 from s2f_kernels.modules import twin_of
-from s2fnet.models.detector import Detector
+from s2f_kernels.patterns import NO_ACTIVATION, RELU
 
 
 @dataclass
@@ -43,6 +43,10 @@ def fusion_report(model: nn.Module, example: Any) -> FusionReport:
     A tuple is taken as the arguments. The model need not be fused. A copy of it runs, so its
     statistics stay as they are, and so does torch's random state.
     """
+    return report_with(model, example, lambda _: None)
+
+
+def report_with(model: nn.Module, example: Any, adapters: Adapters) -> FusionReport:
     check_model(model)
     args, lessons = example if isinstance(example, tuple) else (example,), Lessons()
     tensors = tensors_in(args)
@@ -50,13 +54,13 @@ def fusion_report(model: nn.Module, example: Any) -> FusionReport:
         reason = "no kernels serve this device or dtype, or there is a hook on all modules"
         return FusionReport([], [f"model: {reason}"])
     for _ in range(2):  # the second call is like all later ones
-        twin = _scratch_copy(model)
+        adapt(twin := _scratch_copy(model), adapters)
         tape = _Reporting(lessons, twin)
         with torch.random.fork_rng({x.device for x in tensors if x.is_cuda}):
-            forward = partial(with_pixels, twin, twin.forward, args, {})
+            forward = partial(twin.forward, *args)
             forward() if needs_no_tape(twin) else under(tape, twin, special_modules(twin), forward)
     for name, module in model.named_modules():
-        if isinstance(module, Detector) and tensors and module.runs_fused(tensors[0].device):
+        if isinstance(module, SelfFusing) and tensors and module.runs_fused(tensors[0].device):
             tape.report.fused.append(f"{name or 'model'}: all of it, as one of our own models")
     return FusionReport(tape.report.fused, list(dict.fromkeys(tape.report.near_misses)))
 
@@ -109,7 +113,7 @@ class _Reporting(Tape):
 
 
 def _parts(layer: Found, join: str) -> str:
-    activation = {(0, math.inf): "ReLU", (-math.inf, math.inf): ""}.get(layer.bounds, "Hardtanh")
+    activation = {RELU: "ReLU", NO_ACTIVATION: ""}.get(layer.bounds, "Hardtanh")
     parts = (
         join,
         layer.stem and "SRM",

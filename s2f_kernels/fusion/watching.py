@@ -11,12 +11,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from s2f_kernels._torch import has_global_hooks, is_fx_tracing, saved_tensor_hooks
-from s2f_kernels.fused import is_traced, serves, shared_group
 from s2f_kernels.fusion.boundaries import guarded, special_modules
 from s2f_kernels.fusion.rules.synchronised import synchronising
 from s2f_kernels.fusion.tape.lazy import tensors_in
 from s2f_kernels.fusion.tape.runs import Step
 from s2f_kernels.fusion.tape.tape import Lessons, Tape
+from s2f_kernels.ops.dispatch import serves
+from s2f_kernels.ops.fused_pass.traced import is_traced
+from s2f_kernels.patterns import shared_group
 
 # What watching costs, in the multiplications of a conv that we must take over to repay it.
 _COST_OF_A_CALL, _COST_OF_A_LAYER = 4e6, 1.5e8
@@ -40,9 +42,9 @@ class Experience:
 
 def warn_of_no_match(model: nn.Module) -> None:
     warnings.warn(
-        f"s2fnet.fuse found nothing to fuse in {type(model).__name__}, which runs as before. "
-        "s2fnet.fusion_report(model, example) shows any near miss.",
-        stacklevel=3,
+        f"fuse found nothing to fuse in {type(model).__name__}, which runs as before. "
+        "fusion_report(model, example) shows any near miss.",
+        stacklevel=4,
     )
 
 

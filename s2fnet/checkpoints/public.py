@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from s2f_kernels._torch import COMPILED_CHILD
+from s2f_kernels.patterns import repeats_bank
 from s2f_kernels.reference import SRM_WEIGHT
 from s2fnet.checkpoints.formats import State, config_from, restore
 from s2fnet.models.config import ModelConfig, largest_grid
 from s2fnet.models.detector import Detector
-from s2fnet.models.layouts import LAYOUTS, PUBLIC_SIZE, Layout, is_standard_bank
+from s2fnet.models.layouts import LAYOUTS, PUBLIC_SIZE, Layout
 from s2fnet.runtime.errors import InputError
 
 _USUAL_PLACES = (("model",), ("state_dict",), ("netC",), ())  # the first that is there wins
@@ -110,12 +111,19 @@ def _restore(candidate: _Candidate, extra: Any, fused: bool) -> Detector:
     layout, state = candidate.layout, dict(candidate.state)
     if layout.bank_key not in state:
         raise InputError(f"it lacks {layout.bank_key}")
-    if not is_standard_bank(state.pop(layout.bank_key)):
+    if not _is_standard_bank(state.pop(layout.bank_key)):
         raise InputError(f"{layout.bank_key} is not the standard SRM bank that our kernels apply")
     config = _implied_config(layout, state)
     if isinstance(extra, Mapping):
         config = config_from(asdict(config) | dict(extra))
     return restore(config, state, fused, layout.their_key)
+
+
+def _is_standard_bank(weight: Tensor) -> bool:
+    """Perhaps rounded to half precision."""
+    banks = SRM_WEIGHT, SRM_WEIGHT.half(), SRM_WEIGHT.bfloat16()
+    fits = weight.shape == SRM_WEIGHT.shape
+    return fits and any(repeats_bank(weight.float(), bank, 1e-6) for bank in banks)
 
 
 def _implied_config(layout: Layout, state: State) -> ModelConfig:
@@ -125,8 +133,8 @@ def _implied_config(layout: Layout, state: State) -> ModelConfig:
         return state[key].shape
 
     groups, size = ModelConfig.groups, PUBLIC_SIZE
-    if layout.gates:
-        groups, _, size = shape(layout.gates[0][0], "groups", "size", "size")
+    if layout.lfa != "none":
+        groups, _, size = shape(layout.their_key("high.mask"), "groups", "size", "size")
     channels = shape(layout.stem_key, "channels", "90", "3", "3")[0]
     network = {"variant": layout.variant, "lfa": layout.lfa, "groups": groups, "channels": channels}
     return ModelConfig.for_size(size, largest_grid(size) or 1, None, **network)

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from s2f_kernels import reference
-from s2f_kernels._torch import assert_async
+from s2f_kernels._torch import assert_async, has_global_hooks
 from s2f_kernels.checks import PIXELS, check_tensor
-from s2f_kernels.fused import Branch, Wiring, family, fused_features
+from s2f_kernels.fused import Branch, SelfFusing, Wiring, fused_features
 from s2f_kernels.modules import unwrapped
-from s2f_kernels.nn import Smash
+from s2f_kernels.nn import FrequencyAttention, Smash, SRMConv2d
+from s2f_kernels.patterns import family, is_block, is_hooked, serves
 from s2fnet.data.loading.batch import Checker, repeated
 from s2fnet.data.loading.in_memory import ImageLike, as_many, batches_of
 from s2fnet.models.config import ModelConfig
 from s2fnet.models.edits import Outline, first_edit, outline_of
-from s2fnet.models.fusing import Named, Parts, in_units_of, is_hooked, layers_of, obstacle
 from s2fnet.models.inference import device_of, infer
 from s2fnet.runtime.forks import protect_forked_children
 from s2fnet.runtime.settings import SEED
@@ -57,13 +57,14 @@ def _from_config(name: str) -> Any:
     return property(lambda model: getattr(model.config, name), doc=f"`config.{name}`.")
 
 
-class Detector(nn.Module):
+class Detector(SelfFusing):
     """Views [B,2,3,S,S] (poor, rich) in, logits [B,1] out. Fake is 1."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
     rich_descending: bool
     subtracts: bool  # its second branch from its first, instead of concatenating them
+    stem_activation: type[nn.Module]
     stages: nn.ModuleList
     head: nn.Linear
     _fitted: _Fitted | None = None
@@ -87,12 +88,12 @@ class Detector(nn.Module):
         size = self.config.size
         check_tensor("views", views, ("B", 2, 3, size, size), PIXELS)
         _check_pixel_range(views)
-        mean, std = in_units_of(views, self.mean), in_units_of(views, self.std)
+        mean, std = normalisation_of(self, views)
         if self.runs_fused(views.device):
             branches = self._branches()
-            _check_device(views, branches[0].layers[0].weight)
-            stages = [layers_of(stage) for stage in layers_of(self.stages)]
-            return fused_features(Wiring(branches, stages, mean, std, self.subtracts), views)
+            _check_device(views, _conv_of(branches[0]).weight)
+            wiring = Wiring(branches, list(self.stages), mean, std, self.subtracts)
+            return fused_features(wiring, views)
         weight = next(chain(self.parameters(), self.buffers()))  # a replica has only buffers
         _check_device(views, weight)
         x = self._join(*reference.normalise(views, mean, std, weight.dtype).unbind(1))
@@ -100,9 +101,18 @@ class Detector(nn.Module):
             x = stage(reference.average_pool(x) if index else x)
         return x.mean((2, 3))
 
-    def runs_fused(self, device: torch.device) -> bool:
+    def runs_fused(self, device: torch.device | None) -> bool:
         """Whether a call there takes the fused pass. If not, each layer is called in turn."""
-        return self.fused and obstacle(self._parts(), device) is None
+        branches, stages = self._branches(), list(self.stages)
+        if not (self.fused and stages) or has_global_hooks():
+            return False
+        for _, stem, gate in branches:
+            plain_gate = gate is None or (type(gate) is FrequencyAttention and not is_hooked(gate))
+            if not (plain_gate and is_block(stem, self.stem_activation, SRMConv2d)):
+                return False
+        first, second = map(_conv_of, branches)
+        served = device is None or serves(device, first.weight.dtype)
+        return served and first.out_channels == second.out_channels and all(map(is_block, stages))
 
     def transform(self, seed: int | None = None) -> Smash:
         """The transform that makes this model's views from an image."""
@@ -169,12 +179,6 @@ class Detector(nn.Module):
         traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # ONNX's older exporter
         return not traced and not any(map(is_hooked, self.head.modules()))
 
-    def _named_stages(self) -> list[Named]:
-        return [(f"stages.{name}", stage) for name, stage in self.stages._modules.items()]
-
-    def _parts(self) -> Parts:
-        raise NotImplementedError
-
     def _branches(self) -> tuple[Branch, Branch]:
         raise NotImplementedError
 
@@ -195,6 +199,16 @@ def detector_in(model: nn.Module) -> Detector:
     if not isinstance(inner := inside_wrappers(model), Detector):
         raise TypeError(f"model must be one S2FNet or PatchCraft, got {type(inner).__name__}")
     return inner
+
+
+def normalisation_of(network: Any, views: Tensor) -> tuple[list[float], list[float]]:
+    """Its mean and deviation, which are of pixels in [0, 1], scaled to the views' dtype."""
+    scale = 255 if views.dtype == torch.uint8 else 1
+    return [value * scale for value in network.mean], [value * scale for value in network.std]
+
+
+def _conv_of(branch: Branch) -> Any:
+    return next(iter(branch.stem))
 
 
 def _all_weights(model: nn.Module) -> Tensor:

@@ -6,10 +6,11 @@ import torch
 from torch import nn
 
 from s2f_kernels._torch import hooks_of
+from s2f_kernels.fusion.fuse import own_class
 from s2f_kernels.modules import uncompiled
 from s2f_kernels.nn import ConvStack
+from s2f_kernels.patterns import is_hooked
 from s2fnet.models.eval_mode import eval_twin
-from s2fnet.models.fusing import is_hooked
 from s2fnet.models.inference import device_of
 from s2fnet.models.unfused import WITH_KERNELS
 
@@ -47,7 +48,7 @@ def outline_of(model: Any) -> Outline:
 def _without_hooks(model: Any) -> Outline:
     parts = [*model._modules, "high", "low"]  # a branch of LFA that is off is None
     return Outline(
-        _own_class(model),
+        own_class(model),
         {name: id(vars(model)[name]) for name in _BEHAVIOUR[1:] if name in vars(model)},
         {name: getattr(model, name) for name in _NORMALISATION},
         {name: _layer(getattr(model, name, None)) for name in parts},
@@ -74,13 +75,9 @@ def first_edit(model: Any, before: Outline) -> str | None:
     return None
 
 
-def _own_class(layer: Any) -> type:
-    return getattr(layer, "_s2f_own_class", type(layer))  # `fuse` gives it a subclass
-
-
 def _layer(layer: Any) -> _Layer:
     layer = uncompiled(layer) if isinstance(layer, nn.Module) else layer
-    kind = _SAME_IN_EVAL_MODE.get(own := _own_class(layer), own)
+    kind = _SAME_IN_EVAL_MODE.get(own := own_class(layer), own)
     if not isinstance(layer, nn.Module):
         return _Layer(kind, {}, {})
     settings = {

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from s2f_kernels.fused import Branch, Gate
+from s2f_kernels.fused import Branch
 from s2f_kernels.nn import FrequencyAttention, SRMConv2d
 from s2fnet.models.config import PATCHCRAFT, ModelConfig, Variant
 from s2fnet.models.detector import Detector
-from s2fnet.models.fusing import POOR, RICH, Parts, layers_of
 from s2fnet.models.unfused import ReferenceAttention, ReferenceSRMConv2d
 from s2fnet.runtime.errors import require_choice
 
 DEPTHS = (4, 2, 2, 2)
+POOR, RICH = 0, 1
 
 
 class S2FNet(Detector):
@@ -26,7 +26,7 @@ class S2FNet(Detector):
     """
 
     mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-    rich_descending, subtracts = False, False
+    rich_descending, subtracts, stem_activation = False, False, nn.ReLU
 
     def __init__(
         self,
@@ -55,15 +55,8 @@ class S2FNet(Detector):
         self.stages = _stages(2 * channels, channels)
         self.head = nn.Linear(channels, 1)
 
-    def _parts(self) -> Parts:
-        stems = ("rich_stem", self.rich_stem), ("poor_stem", self.poor_stem)
-        return Parts(stems, self._named_stages(), nn.ReLU, (("high", self.high), ("low", self.low)))
-
     def _branches(self) -> tuple[Branch, Branch]:
-        return (
-            Branch(RICH, layers_of(self.rich_stem), _gate(self.high)),
-            Branch(POOR, layers_of(self.poor_stem), _gate(self.low)),
-        )
+        return Branch(RICH, self.rich_stem, self.high), Branch(POOR, self.poor_stem, self.low)
 
     def _join(self, poor: Tensor, rich: Tensor) -> Tensor:
         rich, poor = self.rich_stem(rich), self.poor_stem(poor)
@@ -76,7 +69,7 @@ class PatchCraft(Detector):
     """PatchCraft (arXiv 2311.12397): one stem for both views, and poor minus rich."""
 
     mean, std = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
-    rich_descending, subtracts = True, True
+    rich_descending, subtracts, stem_activation = True, True, nn.Hardtanh
 
     def __init__(
         self,
@@ -96,12 +89,8 @@ class PatchCraft(Detector):
         self.stages = _stages(channels, channels)
         self.head = nn.Linear(channels, 1)
 
-    def _parts(self) -> Parts:
-        return Parts([("stem", self.stem)], self._named_stages(), nn.Hardtanh)
-
     def _branches(self) -> tuple[Branch, Branch]:
-        layers = layers_of(self.stem)
-        return Branch(POOR, layers), Branch(RICH, layers)
+        return Branch(POOR, self.stem), Branch(RICH, self.stem)
 
     def _join(self, poor: Tensor, rich: Tensor) -> Tensor:
         return self.stem(poor) - self.stem(rich)
@@ -144,9 +133,3 @@ def _stages(inputs: int, channels: int) -> nn.ModuleList:
             inputs = channels
         stages.append(stage)
     return stages
-
-
-def _gate(attention: FrequencyAttention | None) -> Gate | None:
-    if attention is None:
-        return None
-    return Gate(attention.mask, attention.weight, attention.variant)

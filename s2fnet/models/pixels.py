@@ -1,5 +1,6 @@
 """Normalises uint8 views at the moment when a public model's own forward would fail on them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,8 @@ from s2f_kernels._torch import constant_under_compile
 from s2f_kernels.fusion.tape.effects import is_in_place
 from s2f_kernels.fusion.tape.lazy import replaced, tensors_in
 from s2f_kernels.reference import normalise
-from s2fnet.models.fusing import in_units_of
-from s2fnet.models.layouts import Layout
+from s2fnet.models.detector import normalisation_of
+from s2fnet.models.layouts import Layout, layout_of
 
 
 class _Made(NamedTuple):
@@ -24,15 +25,21 @@ class _Made(NamedTuple):
     place: int = 0  # among that call's results
 
 
-def views_among(values: Any) -> list[Tensor]:
-    return [
-        x
-        for x in values
-        if isinstance(x, Tensor) and x.dtype == torch.uint8 and x.ndim == 5 and x.shape[2] == 3
-    ]
+def with_pixels(model: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Stored pickles of fused public models name this function, so its path must stay."""
+    views = [x for x in (*args, *kwargs.values()) if _are_views(x)]
+    if not views or (layout := layout_of(model)) is None:
+        return forward(*args, **kwargs)
+    srm = model.get_submodule(layout.bank_key.removesuffix(".weight"))
+    with _Normalising(views, layout, srm.weight.dtype):
+        return forward(*args, **kwargs)
 
 
-class Normalising(TorchFunctionMode):
+def _are_views(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype == torch.uint8 and x.ndim == 5 and x.shape[2] == 3
+
+
+class _Normalising(TorchFunctionMode):
     """The forward runs once, on the views as they came, and this notes how it cuts them up.
 
     If a call then fails on a piece, that piece and all later ones are cut from normalised views.
@@ -86,9 +93,7 @@ class Normalising(TorchFunctionMode):
         if number not in self.floating:
             _, func, args, kwargs, place = self.made[number]
             if func is None:
-                mean, std = (
-                    in_units_of(x, v) for v in (self.layout.ours.mean, self.layout.ours.std)
-                )
+                mean, std = normalisation_of(self.layout.ours, x)
                 self.floating[number] = normalise(x, mean, std, self.dtype)
             else:
                 self.floating[number] = tensors_in([self._on_floating(func, args, kwargs)])[place]

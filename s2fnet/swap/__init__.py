@@ -1,1 +1,1 @@
-"""Import paths that stored pickles name."""
+"""A migration: the two import paths that older pickles of fused models name."""

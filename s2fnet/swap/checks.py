@@ -1,15 +1,5 @@
-"""Names that programs and pickles of the first release refer to."""
+class Glue:
+    """The first release's notes on a model. Nothing reads them, so each opens as None."""
 
-from typing import Any, NamedTuple
-
-
-class FuseError(ValueError):
-    """Nothing raises it: `fuse` takes any model."""
-
-
-class Glue(NamedTuple):
-    """Found in those pickles, and dropped as they are opened."""
-
-    path: str
-    kind: type
-    settings: dict[str, Any]
+    def __new__(cls, *_: object) -> None:  # type: ignore[misc]
+        return None

@@ -7,6 +7,8 @@ before = set(sys.modules)
 import s2f_kernels
 s2f_kernels.nn.Smash()(torch.zeros(3, 32, 32, dtype=torch.uint8))
 heavy = {"triton", "cupy", "torch._dynamo", "s2fnet"}
+if hasattr(sys, "set_lazy_imports"):
+    heavy.add("s2f_kernels.fusion")
 print(sorted(heavy & (set(sys.modules) - before)), torch.cuda.is_initialized())
 """
 

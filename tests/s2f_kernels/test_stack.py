@@ -11,8 +11,8 @@ from torch import nn
 from examples.edited_models import ThirdBranch
 from examples.public_models import block
 from s2f_kernels.cases import relative_error
-from s2f_kernels.fused import family
 from s2f_kernels.nn import ConvStack
+from s2f_kernels.ops.dispatch import family
 from tests.backends import on
 from tests.s2f_kernels.fusion.fusing import assert_same_calls, lively, release, steps_of, with_twin
 

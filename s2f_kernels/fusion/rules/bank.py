@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from s2f_kernels._torch import FakeTensor, assert_async, is_copy_on_write, is_fake, lazy_clone
-from s2f_kernels.fused import FILTERS, family
 from s2f_kernels.fusion.tape.nodes import unrecorded
+from s2f_kernels.ops.dispatch import family
+from s2f_kernels.patterns import repeats_bank
 from s2f_kernels.reference import SRM_WEIGHT
 
-_LAST_BIT = 2**-23  # of the largest tap
 _CHANGED = (
-    "the SRM bank changed after s2fnet.fuse had read it, so our kernels would ignore the change: "
+    "the SRM bank changed after fuse had read it, so our kernels would ignore the change: "
     "capture or export the model again"
 )
 
@@ -47,17 +47,13 @@ def _standard(device: torch.device, dtype: torch.dtype) -> Tensor:
         return SRM_WEIGHT.to(device, dtype, copy=True)
 
 
-def _matches(weight: Tensor, standard: Tensor) -> Tensor:
-    return (weight.detach().unflatten(0, (-1, FILTERS)) - standard).abs().amax() <= _LAST_BIT
-
-
 def _read(weight: Tensor) -> bool:
     with unrecorded():
-        return bool(_matches(weight, _standard(weight.device, weight.dtype)))
+        return bool(repeats_bank(weight, _standard(weight.device, weight.dtype)))
 
 
 def _assert_unchanged(weight: Tensor) -> None:
-    assert_async(_matches(weight, _standard(weight.device, weight.dtype)), _CHANGED)
+    assert_async(repeats_bank(weight, _standard(weight.device, weight.dtype)), _CHANGED)
 
 
 def _holds_bank_on_gpu(weight: Tensor) -> bool:

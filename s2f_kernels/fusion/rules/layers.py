@@ -4,7 +4,6 @@ Each rule takes the arguments of a torch function, with nodes in place of lazy t
 a node, or None or a NearMiss to leave the call to PyTorch, which also reports any mistake in it.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,20 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from s2f_kernels import srm
 from s2f_kernels.checks import NARROW
-from s2f_kernels.fused import (
-    FILTERS,
-    is_channels_last,
-    is_our_pool,
-    outruns_stock,
-    pair,
-    result_dtype,
-)
 from s2f_kernels.fusion.rules.bank import holds_bank
 from s2f_kernels.fusion.rules.planes import Index, in_order
 from s2f_kernels.fusion.rules.synchronised import shared_batch_norm
 from s2f_kernels.fusion.tape.nodes import Kind, NearMiss, Node, blank, is_a
+from s2f_kernels.ops.dispatch import result_dtype
+from s2f_kernels.ops.srm.bank import FILTERS
+from s2f_kernels.ops.srm.op import srm
+from s2f_kernels.patterns import RELU, is_channels_last, is_our_pool, keeps_size, outruns_stock
 
 SRM_CONV = torch.ops.s2f_kernels.srm_conv.default
 LAYER_OUTPUTS = Kind.NORM, Kind.CLAMP, Kind.POOL, Kind.GATED, Kind.VIEW
@@ -74,8 +68,7 @@ def conv2d(
         or (bias is not None and bias.shape != (outputs,))
     ):
         return None
-    padded = padding == "same" or pair(padding) == (side // 2, side // 2)
-    if not padded or pair(stride) != (1, 1) or pair(dilation) != (1, 1):
+    if not keeps_size(side, stride, padding, dilation):
         raise NearMiss(
             f"a {side}×{side} conv needs stride 1, no dilation and zero padding {side // 2}"
         )
@@ -168,7 +161,7 @@ def batch_norm(
 def relu(input: Any, inplace: bool = False) -> Node | None:
     if not is_a(input, Kind.NORM):
         return None
-    return Node(Kind.CLAMP, torch.relu, [input], input.meta, (0.0, math.inf), in_place=inplace)
+    return Node(Kind.CLAMP, torch.relu, [input], input.meta, RELU, in_place=inplace)
 
 
 def hardtanh(

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from s2f_kernels.checks import NARROW
-from s2f_kernels.fused import is_channels_last
 from s2f_kernels.fusion.rules.layers import LAYER_OUTPUTS
 from s2f_kernels.fusion.rules.planes import Index, Rearranged, in_order, is_in_order
 from s2f_kernels.fusion.tape.nodes import Kind, NearMiss, Node, blank, is_a
+from s2f_kernels.patterns import is_channels_last
 
 Call = Callable[..., Tensor]
 SPECTRAL_ENERGY = torch.ops.s2f_kernels.spectral_energy.default

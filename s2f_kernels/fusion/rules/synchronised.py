@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from s2f_kernels._torch import saved_tensor_hooks
-from s2f_kernels.fused import no_second_derivative, shared_group, summed_over_ranks
 from s2f_kernels.fusion.tape.nodes import update_statistics
+from s2f_kernels.ops.dispatch import no_second_derivative
+from s2f_kernels.ops.fused_pass.sweeps import summed_over_ranks
+from s2f_kernels.patterns import shared_group
 
 _PER_CHANNEL = 0, 2, 3
 

@@ -7,22 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from s2f_kernels import srm, srm_conv
-from s2f_kernels.fused import (
-    LOADED,
-    POOLED,
-    WRITTEN,
-    Gate,
-    Layer,
-    Norm,
-    fused_layers,
-    weighted_energy,
-)
+from s2f_kernels.fused import fused_layers
 from s2f_kernels.fusion.rules.layers import Residuals
-from s2f_kernels.fusion.rules.lfa import Spectrum
+from s2f_kernels.fusion.rules.lfa import SPECTRAL_ENERGY, Spectrum
 from s2f_kernels.fusion.rules.planes import Index, picked
 from s2f_kernels.fusion.tape.nodes import Kind, Node
 from s2f_kernels.fusion.tape.runs import Found, Stem, Step
+from s2f_kernels.ops.batch_norm.reference import Norm
+from s2f_kernels.ops.fused_pass.layers import LOADED, POOLED, WRITTEN, Layer
+from s2f_kernels.ops.gate.reference import Gate
+from s2f_kernels.ops.spectral_energy.op import uses_kernel
+from s2f_kernels.ops.spectral_energy.stock import weighted_magnitude
+from s2f_kernels.ops.srm.op import srm
+from s2f_kernels.ops.srm_conv.op import srm_conv
 
 
 def run(step: Step) -> Tensor:
@@ -132,7 +129,9 @@ def _energy(node: Node) -> Tensor:
     if spectrum.factor is not None and (spectrum.factor.places != spectrum.factor.places[:1]).any():
         batch = 1
     planes = picked(source.reshape(-1, *source.shape[-2:]), index).unflatten(0, (batch, -1))
+    planes = planes.contiguous()
+    weighted_energy = SPECTRAL_ENERGY if uses_kernel(planes) else weighted_magnitude
     with torch.autocast(node.device.type, enabled=False):
-        energy = weighted_energy(planes.contiguous(), _bin_weights(spectrum, planes.shape[1]))
+        energy = weighted_energy(planes, _bin_weights(spectrum, planes.shape[1]))
     energy = energy.reshape(-1, gain.run).sum(1) if gain.run > 1 else energy
     return (energy * gain.scale).reshape(node.shape)

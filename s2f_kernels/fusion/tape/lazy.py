@@ -21,8 +21,8 @@ from s2f_kernels._torch import (
     without_subclass_functions,
     without_torch_function,
 )
-from s2f_kernels.fused import no_second_derivative
 from s2f_kernels.fusion.tape.nodes import Kind, Node, nothing, unrecorded
+from s2f_kernels.ops.dispatch import no_second_derivative
 
 
 class Lazy(Tensor):

@@ -1,6 +1,5 @@
 """Cuts the calls that have been put off into steps: fused runs, and single calls of PyTorch's."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,9 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from s2f_kernels.fused import FILTERS, family
 from s2f_kernels.fusion.rules.planes import Index, is_in_order
 from s2f_kernels.fusion.tape.nodes import Kind, NearMiss, Node, ancestry, is_a
+from s2f_kernels.ops.dispatch import family
+from s2f_kernels.ops.srm.bank import FILTERS
+from s2f_kernels.patterns import NO_ACTIVATION, RELU
 
 _INTERRUPTED = "is needed by something else too, such as a hook or a skip connection"
 
@@ -143,7 +144,7 @@ def _run_to(end: Node) -> Step:
 
 
 def _layer_to(end: Any) -> Found | None:
-    node, gain, bounds = end, None, (-math.inf, math.inf)
+    node, gain, bounds = end, None, NO_ACTIVATION
     if pooled := is_a(node, Kind.POOL):
         node = node.inputs[0]
     if (
@@ -166,7 +167,7 @@ def _layer_to(end: Any) -> Found | None:
     if gain is not None:
         if (end.inputs[0] if pooled else end).shape != conv.shape:
             return None
-        if stem is None or bounds != (0, math.inf):
+        if stem is None or bounds != RELU:
             raise NearMiss("LFA's gain is fused only after SRM, a conv, BatchNorm and ReLU")
         _require_gate(gain, activation, product)
     _require_private(end, nodes[1:], "a tensor inside a layer")

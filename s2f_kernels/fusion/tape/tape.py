@@ -27,7 +27,6 @@ from s2f_kernels._torch import (
     without_torch_function,
     without_transforms,
 )
-from s2f_kernels.fused import is_traced, serves, uncompiled
 from s2f_kernels.fusion.rules.synchronised import shared_batch_norm
 from s2f_kernels.fusion.rules.table import OPENERS, RULES, Rule
 from s2f_kernels.fusion.tape import launching as kernels
@@ -51,6 +50,8 @@ from s2f_kernels.fusion.tape.nodes import (
     update_statistics,
 )
 from s2f_kernels.fusion.tape.runs import Step, steps_for
+from s2f_kernels.ops.dispatch import serves, uncompiled
+from s2f_kernels.ops.fused_pass.traced import is_traced
 
 _PLAIN_TYPES = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
 

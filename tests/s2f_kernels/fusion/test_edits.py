@@ -33,7 +33,7 @@ from tests.s2f_kernels.fusion.fusing import (
     with_twin,
 )
 
-pytestmark = pytest.mark.filterwarnings("error:s2fnet.fuse found nothing")
+pytestmark = pytest.mark.filterwarnings("error:fuse found nothing")
 SIZE = 16
 SWITCH = {"on": False}
 

@@ -19,8 +19,8 @@ from torch import nn
 from examples.public_models import PatchCraft, Release, block
 from s2f_kernels.cases import relative_error
 from s2f_kernels.fusion.tape.nodes import Node
-from s2fnet import FuseError, S2FNet, fuse, load, save
 from s2fnet import PatchCraft as OurPatchCraft
+from s2fnet import S2FNet, fuse, load, save
 from tests.agreement import (
     assert_gradients_close,
     assert_same_state,
@@ -32,7 +32,7 @@ from tests.agreement import (
 from tests.backends import REAL, on
 from tests.s2f_kernels.fusion.fusing import assert_same_calls, release, steps_of, with_twin
 
-pytestmark = pytest.mark.filterwarnings("error:s2fnet.fuse found nothing")
+pytestmark = pytest.mark.filterwarnings("error:fuse found nothing")
 
 
 @pytest.fixture(scope="module", params=[release, PatchCraft])
@@ -257,7 +257,6 @@ def test_our_own_models():
     model = S2FNet(size=16)
     assert fuse(model) is model
     assert runs_fused(fuse(S2FNet(size=16, fused=False)), random_views(2, 16))
-    assert issubclass(FuseError, ValueError)
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got OrderedDict"):
         fuse(model.state_dict())
 

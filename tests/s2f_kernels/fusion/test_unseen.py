@@ -11,7 +11,7 @@ from torch import nn
 from s2f_kernels.reference import SRM_WEIGHT
 from tests.s2f_kernels.fusion.fusing import assert_same_calls, steps_of, with_twin
 
-pytestmark = pytest.mark.filterwarnings("error:s2fnet.fuse found nothing")
+pytestmark = pytest.mark.filterwarnings("error:fuse found nothing")
 
 
 def layer(inputs, in_place=False):
