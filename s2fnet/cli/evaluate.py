@@ -17,7 +17,6 @@ from typer import Option
 from s2fnet.checkpoints import BUILTIN
 from s2fnet.cli import options
 from s2fnet.cli.terminal import leads, lines_of_table, out, say, terminal
-from s2fnet.models.config import ModelFlags
 from s2fnet.runtime.settings import MAX_ERROR, SEED
 from s2fnet.runtime.text import number_cell, printable
 from s2fnet.scoring import calibrating, evaluation
@@ -58,9 +57,7 @@ def evaluate(
     f_acc on fake images), average precision (AP), area under the ROC curve (AUC), and the share of
     fakes that are found at 1% and 5% false alarms (TPR).
     """
-    flags = ModelFlags(
-        image_size=image_size, patch_power=patch_power, region_quantile=region_quantile, draws=draws
-    )
+    flags = options.view_flags(image_size, patch_power, region_quantile, draws)
     with (
         terminal() as monitor,
         options.loaded_model(weights, device or "cpu", flags, precision, fused) as model,
@@ -123,9 +120,7 @@ def calibrate(
     This writes a checkpoint with the same weights, and with new probabilities and thresholds for
     unsure. Use images that training never saw, in folders named real and fake.
     """
-    flags = ModelFlags(
-        image_size=image_size, patch_power=patch_power, region_quantile=region_quantile, draws=draws
-    )
+    flags = options.view_flags(image_size, patch_power, region_quantile, draws)
     with (
         terminal() as monitor,
         options.loaded_model(weights, device, flags, precision, fused) as model,

@@ -95,6 +95,12 @@ DEGRADATIONS = (
 )
 
 
+def view_flags(
+    size: int | None, power: int | None, quantile: float | None, draws: int | None
+) -> ModelFlags:
+    return ModelFlags(image_size=size, patch_power=power, region_quantile=quantile, draws=draws)
+
+
 @contextmanager
 def process_on(device: str | None, precision: settings.Precision) -> Iterator[torch.device]:
     """A command owns its process, so it sets torch's switches, which is the fastest way."""

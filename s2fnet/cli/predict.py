@@ -17,7 +17,6 @@ from typer import Argument, Option, echo, style
 
 from s2fnet.cli import options
 from s2fnet.cli.terminal import fail, leads, out, say, terminal
-from s2fnet.models.config import ModelFlags
 from s2fnet.plots import check_figure_path, save_figure
 from s2fnet.plots.explanation import plot_explanation
 from s2fnet.runtime.settings import FEW_FILES, SEED
@@ -69,9 +68,7 @@ def predict(
     if not sources and files_from is None:
         fail("name a file or a folder to score, as in: s2fnet predict photo.jpg")
     printing = leads() and (print_each or output is None)
-    flags = ModelFlags(
-        image_size=image_size, patch_power=patch_power, region_quantile=region_quantile, draws=draws
-    )
+    flags = options.view_flags(image_size, patch_power, region_quantile, draws)
     with (
         terminal(bar=not (printing and out.is_terminal)) as monitor,
         options.loaded_model(weights, device or "cpu", flags, precision, fused) as model,
@@ -118,13 +115,11 @@ def explain(
     fused: options.Fused = True,
 ) -> None:
     """Show which parts of an image look generated."""
-    flags = ModelFlags(
-        image_size=image_size, patch_power=patch_power, region_quantile=region_quantile, draws=draws
-    )
+    flags = options.view_flags(image_size, patch_power, region_quantile, draws)
     with terminal(), options.loaded_model(weights, device, flags, fused=fused) as model:
         check_figure_path(output, [image, weights])
         explanation = explaining.explain(model, image, threshold=threshold, seed=seed)
-        is_calibrated = model.judge(threshold).has_thresholds
+        is_calibrated = explanation.judge.has_thresholds
         _show_verdict(str(image), *explanation.verdict, is_calibrated)
         save_figure(plot_explanation(explanation), output)
     say(f"Wrote {output}")

@@ -1,5 +1,7 @@
 """The one pass that scores files, for prediction, evaluation, validation and the plots."""
 
+__lazy_modules__ = ["s2fnet.data.images.degrade"]  # SciPy would delay every other job's start
+
 from collections.abc import Generator
 from contextlib import closing
 from copy import copy
@@ -10,6 +12,7 @@ import numpy as np
 from torch import nn
 
 from s2fnet.data.datasets.paths import Paths
+from s2fnet.data.images.degrade import degraded
 from s2fnet.data.loading.batch import Batch, Checker, Transform, own_views, repeated
 from s2fnet.data.loading.loader import Batches
 from s2fnet.models.detector import Detector, detector_in, inside_wrappers
@@ -116,7 +119,8 @@ class Scorer:
         scoring, device, size = self.scoring, device_of(self.model), self.batch_size
         order = range(len(paths)) if order is None else order
         views = repeated(self.transform, self.draws)
-        batches = Batches(paths, order, size, [views], degrade=scoring.degrade, check=check)
+        degrade = partial(degraded, scoring.degrade) if scoring.degrade else None
+        batches = Batches(paths, order, size, [views], degrade=degrade, check=check)
         # A lone file has nothing to overlap with, and no other file's score to protect.
         workers = 0 if scoring.num_workers is None and len(paths) == 1 else scoring.num_workers
         mine = range(len(batches))[ranks.share]

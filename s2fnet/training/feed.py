@@ -13,8 +13,7 @@ from s2fnet.data.datasets.labelled import Labelled
 from s2fnet.data.images.augmentation import StrongViews, augment
 from s2fnet.data.images.decoding import format_of, open_file, read_header
 from s2fnet.data.loading.batch import Transform
-from s2fnet.data.loading.decoded import Decoded, window
-from s2fnet.data.loading.loader import Batches
+from s2fnet.data.loading.loader import Batches, Decoded, window
 from s2fnet.runtime.errors import require
 from s2fnet.runtime.monitor import Monitor
 from s2fnet.runtime.ranks import ALONE, Ranks

@@ -9,9 +9,8 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from typing import IO, Any, NamedTuple
 
 from s2fnet.data.datasets.paths import Entry, Member
@@ -20,20 +19,18 @@ from s2fnet.runtime.text import as_text
 
 MAX_MEMBER_BYTES = 2**28
 
-_ARCHIVE = re.compile(r"\.(zip|tar|tar\.gz|tgz)$", re.IGNORECASE)
-_PART = re.compile(
-    r"\.(z\d\d+|part\d+\.rar|(zip|tar|tar\.gz|tgz|7z)[._-](part[._-]?)?(\d+|[a-f][a-z]))$",
-    re.IGNORECASE,
-)
-_DOWNLOAD = re.compile(r"\.(zip|tar|tar\.gz|tgz)\.(part|partial|crdownload)$", re.IGNORECASE)
-_OTHER_ARCHIVE = re.compile(r"\.(rar|7z|tar\.(xz|bz2|zst|lz4)|txz|tbz2?)$", re.IGNORECASE)
+_READ = r"zip|tar|tar\.gz|tgz"
+_ARCHIVE = re.compile(rf"\.({_READ})$", re.I)
+_ON_THE_WAY = re.compile(rf"\.({_READ})(?=/)", re.I)
+_PART = rf"\.(z\d\d+|part\d+\.rar|({_READ}|7z)[._-](part[._-]?)?(\d+|[a-f][a-z]))$"
+_DOWNLOAD = rf"\.({_READ})\.(part|partial|crdownload)$"
+_OTHER = r"\.(rar|7z|tar\.(xz|bz2|zst|lz4)|txz|tbz2?)$"
 _SPLIT = "part of a split archive; join or unpack the parts first"
 _UNREADABLE = {
-    _PART: _SPLIT,
-    _DOWNLOAD: "an unfinished download",
-    _OTHER_ARCHIVE: "only .zip, .tar and .tar.gz archives are read; unpack it first",
+    re.compile(_PART, re.I): _SPLIT,
+    re.compile(_DOWNLOAD, re.I): "an unfinished download",
+    re.compile(_OTHER, re.I): "only .zip, .tar and .tar.gz archives are read; unpack it first",
 }
-_ON_THE_WAY = re.compile(r"\.(zip|tar|tar\.gz|tgz)(?=/)", re.IGNORECASE)
 _CLUTTER = {"thumbs.db", "__macosx"}
 _NO_IMAGES = (".cls", ".json", ".txt", ".csv", ".xml", ".npy", ".mp4")
 _LONGEST_LABEL = 256
@@ -44,13 +41,6 @@ class Contents(NamedTuple):
     images: list[Entry]  # in the archive's own order
     classes: dict[str, str]  # the text of each .cls member, by its sample's key
     fault: str | None  # what may have hidden further images
-
-
-class _Listed(NamedTuple):
-    name: str
-    member: Member | None
-    fault: str | None
-    read: Callable[[], bytes] = bytes
 
 
 def is_clutter(name: str) -> bool:
@@ -83,15 +73,16 @@ def list_archive(path: str) -> Contents:
         return Contents(images, classes, fault)
     try:
         with _open(path) as file:
-            for listed in (_zip_members if _is_zip(path) else _tar_members)(file, len(path)):
-                parts = [part for part in listed.name.split("/") if part not in ("", ".")]
+            members = _zip_members if _is_zip(path) else _tar_members
+            for inner, member, cause in members(file, len(path)):
+                parts = [part for part in inner.split("/") if part not in ("", ".")]
                 if not parts or any(map(is_clutter, parts)):
                     continue
-                name = "/".join([path, *parts])
-                if name.lower().endswith(".cls"):
-                    classes[sample_key(name)] = _text_of(listed)
-                elif entry := _as_image(name, listed):
-                    images.append(entry)
+                entry = Entry("/".join([path, *parts]), member, cause)
+                if entry.path.lower().endswith(".cls"):
+                    classes[sample_key(entry.path)] = _text_of(file, entry)
+                elif image := _as_image(file, entry):
+                    images.append(image)
     except (gzip.BadGzipFile, zlib.error) as error:  # one checksum covers all members
         return Contents([], {}, f"a damaged archive: {error}")
     except Exception as error:  # the formats share no error class
@@ -117,32 +108,39 @@ def _open(path: str) -> Any:
     return gzip.open(path) if compressed else open_file(path)
 
 
-def _text_of(listed: _Listed) -> str:
-    if listed.member is None or listed.member.size > _LONGEST_LABEL:
-        return "…"
-    try:
-        return as_text(io.BytesIO(listed.read())).read().strip()
-    except (ValueError, zipfile.BadZipFile):
-        return "…"
+def _text_of(file: IO[bytes], entry: Entry) -> str:
+    if entry.member and entry.member.size <= _LONGEST_LABEL:
+        with suppress(ValueError):
+            return as_text(_content(file, entry.path, entry.member)).read().strip()
+    return "…"
 
 
-def _as_image(path: str, listed: _Listed) -> Entry | None:
-    _, member, fault, read = listed
+def _as_image(file: IO[bytes], entry: Entry) -> Entry | None:
+    path, member, fault = entry
     if archive_stem(path) is not None:
         return Entry(path, None, "an archive inside an archive; unpack the outer one first")
     if member and member.size > MAX_MEMBER_BYTES:
         fault = f"larger than the limit of {MAX_MEMBER_BYTES >> 20} MiB for a member of an archive"
     if path.lower().endswith(SUFFIXES):
         return Entry(path, member, fault)
-    if fault or path.lower().endswith(_NO_IMAGES):
+    if fault or not member or path.lower().endswith(_NO_IMAGES):
         return None
     try:
-        return Entry(path, member) if has_image_header(io.BytesIO(read())) else None
+        return entry if has_image_header(_content(file, path, member)) else None
     except ImageError as error:
         return Entry(path, None, error.cause)
 
 
-def _zip_members(file: IO[bytes], length: int) -> Iterator[_Listed]:
+def _content(file: IO[bytes], path: str, member: Member) -> IO[bytes]:
+    if _is_zip(path[: member.archive_length]):
+        return io.BytesIO(_from_zip(file, path, member))
+    file.seek(member.offset)
+    if len(data := file.read(member.size)) < member.size:
+        raise EOFError("it is cut short")
+    return io.BytesIO(data)
+
+
+def _zip_members(file: IO[bytes], length: int) -> Iterator[Entry]:
     with zipfile.ZipFile(file) as archive:
         for info in archive.infolist():
             name = info.filename.replace("\\", "/")  # as some Windows tools write it
@@ -150,14 +148,14 @@ def _zip_members(file: IO[bytes], length: int) -> Iterator[_Listed]:
                 sizes = info.file_size, info.compress_size
                 member = Member(length, info.header_offset, *sizes, info.compress_type, info.CRC)
                 if info.flag_bits & 1:
-                    yield _Listed(name, None, "encrypted; unpack the archive first")
+                    yield Entry(name, None, "encrypted; unpack the archive first")
                 else:
-                    yield _Listed(name, member, None, partial(_from_zip, file, name, member))
+                    yield Entry(name, member)
 
 
-def _from_zip(file: IO[bytes], name: str, member: Member) -> bytes:
+def _from_zip(file: IO[bytes], path: str, member: Member) -> bytes:
     """Without a ZipFile, for which each worker would read and hold the whole directory."""
-    info = zipfile.ZipInfo(name)
+    info = zipfile.ZipInfo(path[member.archive_length + 1 :])
     info.file_size, info.compress_size, info.compress_type, info.CRC = member[2:]
     try:
         file.seek(member.offset)
@@ -167,12 +165,12 @@ def _from_zip(file: IO[bytes], name: str, member: Member) -> bytes:
         file.seek(sum(lengths), io.SEEK_CUR)
         return zipfile.ZipExtFile(file, "r", info).read(member.size + 1)
     except NotImplementedError:
-        raise ImageError(name, "its compression method is not supported; unpack it first") from None
+        raise ImageError(path, "its compression method is not supported; unpack it first") from None
     except Exception as error:
-        raise ImageError(name, f"damaged in its archive: {cause_of(error)}") from error
+        raise ImageError(path, f"damaged in its archive: {cause_of(error)}") from error
 
 
-def _tar_members(file: IO[bytes], length: int) -> Iterator[_Listed]:
+def _tar_members(file: IO[bytes], length: int) -> Iterator[Entry]:
     earlier: dict[str, Member] = {}
     with tarfile.open(fileobj=file, mode="r:") as archive:
         while info := archive.next():
@@ -186,9 +184,9 @@ def _tar_members(file: IO[bytes], length: int) -> Iterator[_Listed]:
                 member = None
             if member:
                 earlier[posixpath.normpath(info.name)] = member
-                yield _Listed(info.name, member, None, partial(_from_tar, file, member))
+                yield Entry(info.name, member)
             else:
-                yield _Listed(info.name, None, "neither a plain file nor a link to an earlier one")
+                yield Entry(info.name, None, "neither a plain file nor a link to an earlier one")
         # tarfile takes a cut between two members, and a broken header, for the end.
         file.seek(archive.offset)
     if not (rest := file.read(2**20)):
@@ -197,13 +195,6 @@ def _tar_members(file: IO[bytes], length: int) -> Iterator[_Listed]:
         if rest.strip(b"\0"):
             raise tarfile.ReadError("a header is broken, or there is data after its end")
         rest = file.read(2**20)
-
-
-def _from_tar(file: IO[bytes], member: Member) -> bytes:
-    file.seek(member.offset)
-    if len(data := file.read(member.size)) < member.size:
-        raise EOFError("it is cut short")
-    return data
 
 
 class Reader(ExitStack):
@@ -221,10 +212,8 @@ class Reader(ExitStack):
             self.close()
             self.callback(setattr, self, "_archive", None)
             self._file, self._archive = self.enter_context(_open(archive)), archive
-        if _is_zip(archive):
-            return io.BytesIO(_from_zip(self._file, path[len(archive) + 1 :], member))
         try:
-            return io.BytesIO(_from_tar(self._file, member))
+            return _content(self._file, path, member)
         except (EOFError, zlib.error) as error:
             self._archive = None
             raise ImageError(path, f"truncated or damaged in its archive: {error}") from None

@@ -13,7 +13,7 @@ from s2f_kernels import smash
 from s2f_kernels.nn import Smash
 from s2f_kernels.pixels import from_pillow
 from s2fnet.data.images import degrade
-from s2fnet.data.images.degrade import BLOCK
+from s2fnet.data.images.decoding import BLOCK
 
 _PAPER_CHANCE = 0.1
 _MARGIN = 8  # keeps a patch clear of what bleeds in from the next tile

@@ -19,6 +19,7 @@ from s2fnet.runtime.errors import InputError
 from s2fnet.runtime.settings import PathLike
 
 MAX_PIXELS = 256_000_000
+BLOCK = 16  # JPEG and WebP work on squares of this side, counted from the top left corner
 
 # Pillow knows more, but some of those start other programs, and some match almost any file.
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM")

@@ -1,8 +1,7 @@
 """Compression, blur and downsampling of uint8 [3,H,W]: what pictures go through on the web."""
 
-__lazy_modules__ = ["scipy.ndimage"]  # it would delay the start of every job
-
 import io
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +10,9 @@ from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from s2f_kernels.pixels import from_pillow
-from s2fnet.data.images.decoding import raised_limits
+from s2fnet.data.images.decoding import BLOCK, raised_limits
 from s2fnet.runtime.settings import parse_degradation
 
-BLOCK = 16  # JPEG and WebP work on squares of this side, counted from the top left corner
 _LONGEST_SIDE = {"JPEG": 65_500, "WEBP": 16_383}
 _SURE_PIXELS = 2**24  # of more, the blocks' headers may overflow the 512 KB that WebP gives them
 
@@ -68,10 +66,12 @@ def downsample(pixels: Tensor, scale: float) -> Tensor:
     return from_pillow(to_pillow(pixels).resize((width, height), Image.Resampling.BILINEAR))
 
 
-_BY_NAME = {function.__name__: function for function in (jpeg, webp, blur, downsample)}
+_BY_NAME: dict[str, Callable[[Tensor, float], Tensor]] = {
+    function.__name__: function for function in (jpeg, webp, blur, downsample)
+}
 
 
-def degraded(pixels: Tensor, degradation: str) -> Tensor:
+def degraded(degradation: str, pixels: Tensor) -> Tensor:
     """By names, perhaps with strengths, such as `downsample:0.75,jpeg`."""
     for name, strength in parse_degradation(degradation):
         pixels = _BY_NAME[name](pixels, strength)

@@ -1,6 +1,9 @@
 """Decoding and transforming files in worker processes, while the model computes."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+import math
+import random
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
@@ -11,13 +14,49 @@ from torch import Tensor
 
 from s2fnet.data.datasets.archives import Reader
 from s2fnet.data.datasets.paths import Entry, Paths
-from s2fnet.data.images.decoding import ImageError, MakeRoom, blamed_on, cause_of, decode
-from s2fnet.data.images.degrade import degraded
+from s2fnet.data.images.decoding import BLOCK, ImageError, MakeRoom, blamed_on, cause_of, decode
 from s2fnet.data.loading.batch import Batch, Checker, Skipped, Transform
-from s2fnet.data.loading.decoded import Decoded
 from s2fnet.data.loading.workers import Reading, default_workers, made_by_workers
 from s2fnet.runtime.devices import CPU, seeded
 from s2fnet.runtime.errors import require
+from s2fnet.runtime.monitor import Monitor
+
+
+def window(pixels: Tensor, side: int) -> Tensor:
+    """[H,W,3], a random part of at most `side`² pixels. It starts where a JPEG's block does."""
+    top, left = (random.randrange(0, max(n - side, 0) + 1, BLOCK) for n in pixels.shape[1:])
+    return pixels[:, top : top + side, left : left + side].permute(1, 2, 0)
+
+
+class Decoded:
+    """Holds the windows in `batches`, of one each, from among `count` files.
+
+    They are decoded once, and then read from a temporary file that all workers share.
+    """
+
+    def __init__(self, batches: Iterable[Batch], count: int, monitor: Monitor) -> None:
+        self._places = np.full((count, 3), -1)  # offset, height and width
+        with tempfile.TemporaryFile() as file:
+            for batch in batches:
+                batch.report(monitor)
+                if batch.indices:
+                    self._places[batch.indices] = file.tell(), *batch.data.shape[1:3]
+                    try:
+                        file.write(batch.data.numpy().data)
+                    except OSError as error:
+                        place = f"decoded images in {tempfile.gettempdir()} (TMPDIR moves them)"
+                        raise OSError(error.errno, error.strerror, place) from None
+            file.write(b"\0")  # an empty file cannot be mapped
+            file.flush()
+            self._bytes = np.asarray(np.memmap(file, np.uint8, "r+"))
+
+    def get(self, index: int) -> Tensor | None:
+        """[3,H,W], not to be changed. None if the file could not be decoded."""
+        offset, *size = self._places[index].tolist()
+        if offset < 0:
+            return None
+        pixels = self._bytes[offset : offset + 3 * math.prod(size)]
+        return torch.from_numpy(pixels.reshape(*size, 3).transpose(2, 0, 1))
 
 
 @dataclass
@@ -35,12 +74,9 @@ class Batches:
     seed: tuple[int, ...] = ()
     share: slice | None = None
     decoded: Decoded | None = None  # it stands in for the files that it holds
-    degrade: str | None = None
+    degrade: Transform | None = None
     check: Checker | None = None
     _reader: Reader = field(default_factory=Reader, init=False)
-
-    def __post_init__(self) -> None:
-        require(self.size > 0, "batch_size", "positive", self.size)
 
     def __len__(self) -> int:
         return -(-len(self.order) // self.size)
@@ -79,7 +115,7 @@ class Batches:
             with file:
                 item, file_format = decode(file, entry.path, make_room)
         with blamed_on(entry.path):
-            item = degraded(item, self.degrade) if self.degrade else item
+            item = self.degrade(item) if self.degrade else item
             failed = self.check(item) if self.check else None  # first: a transform may overwrite
             for transform in self.transforms:
                 item = transform(item)

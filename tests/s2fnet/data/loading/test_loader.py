@@ -44,6 +44,16 @@ def test_the_processes_shares_hold_each_image_once(tmp_path, count, size, ranks)
     ]
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_failed_check_stays_with_its_image_when_a_neighbour_is_refused(tmp_path, workers):
+    heights = [40, 4, 20, 4, 4, 30]  # a patch has 8 rows
+    paths = Paths(str(write_image(tmp_path / f"{h}.png", size=(h, 48))) for h in heights)
+    steps = {"degrade": lambda pixels: pixels[:, 1:], "check": lambda pixels: str(pixels.shape[1])}
+    batches = Batches(paths, range(6), 3, [Smash(8, 2, 8)], **steps).load(workers)
+    found = [(batch.indices, batch.failed_checks) for batch in batches]
+    assert found == [([0, 2], ["39", "19"]), ([5], ["29"])]
+
+
 def test_degradations_are_the_benchmarks():
     image = Image.fromarray(pixels := noise(height=41, width=51))
 
@@ -63,7 +73,7 @@ def test_degradations_are_the_benchmarks():
         "downsample": image.resize((25, 20), Image.Resampling.BILINEAR),
     }
     for name, result in expected.items():
-        found = degrade.degraded(from_pillow(image), name).permute(1, 2, 0)
+        found = degrade.degraded(name, from_pillow(image)).permute(1, 2, 0)
         np.testing.assert_array_equal(found, result)
 
 
@@ -72,7 +82,7 @@ def test_degradations_are_the_benchmarks():
 )
 def test_a_strength_out_of_range_is_refused(text):
     with pytest.raises(ValueError, match=f"degrade must be {text.partition(':')[0]} with"):
-        degrade.degraded(from_pillow(Image.fromarray(noise())), text)
+        degrade.degraded(text, from_pillow(Image.fromarray(noise())))
 
 
 def test_augmentation_is_the_papers(monkeypatch):
