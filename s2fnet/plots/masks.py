@@ -39,6 +39,6 @@ def _plot_branch(part: SubFigure, branch: FrequencyAttention, rows: int) -> None
     show(first, initial, "initial", **levels)
     top.colorbar(show(second, mean, "learned, mean of the groups", **levels), ax=[first, second])
     top.colorbar(show(third, changes.mean(0), "learned − initial", **style), ax=third)
-    panels = bottom.subplots(rows, min(branch.groups, _COLUMNS), squeeze=False)
-    for group, (axes, change) in enumerate(zip(panels.flat, changes, strict=True), 1):
-        show(axes, change, f"change, group {group}", **style)
+    columns = min(branch.groups, _COLUMNS)
+    for group, change in enumerate(changes, 1):
+        show(bottom.add_subplot(rows, columns, group), change, f"change, group {group}", **style)

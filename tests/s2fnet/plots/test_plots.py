@@ -3,7 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
-from s2fnet import PatchCraft, S2FNet, read_image
+from s2fnet import ModelConfig, PatchCraft, S2FNet, read_image
+from s2fnet.models.networks import build
 from s2fnet.plots import save_figure
 from s2fnet.plots.curves import plot_curves
 from s2fnet.plots.masks import plot_masks
@@ -65,13 +66,14 @@ def test_texture_curves_are_densities(sample, tmp_path):
     assert areas == pytest.approx([1] * 6)
 
 
-def test_masks_show_what_changed():
-    model = S2FNet(groups=16, size=32, lfa="low")
+@pytest.mark.parametrize("groups", [16, 12])
+def test_masks_show_what_changed(groups):
+    model = build(ModelConfig(groups=groups, channels=2 * groups, size=32, lfa="low"))
     model.low.mask.data[9, 3, 5] += 2
     shown = pictures(plot_masks(model))
     assert shown["change, group 10"][3, 5] == pytest.approx(2)
     assert not shown["change, group 9"].any()
-    assert shown["learned − initial"].sum() == pytest.approx(2 / 16)
+    assert shown["learned − initial"].sum() == pytest.approx(2 / groups)
     with pytest.raises(ValueError, match="no masks"):
         plot_masks(PatchCraft())
 
