@@ -3,6 +3,7 @@
 Any of them may change without notice, so tests/s2f_kernels/test_torch.py has a probe for each.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -140,6 +141,11 @@ def hooks_of(module: nn.Module) -> tuple[Any, Any, Any, Any]:
     own = module.__dict__
     forward = own["_forward_pre_hooks"], own["_forward_hooks"]
     return *forward, own["_backward_pre_hooks"], own["_backward_hooks"]
+
+
+def drop_forward_hooks(module: nn.Module) -> None:
+    """Of this module alone, and not of a copy that shares them."""
+    vars(module).update(_forward_pre_hooks=OrderedDict(), _forward_hooks=OrderedDict())
 
 
 def has_global_hooks() -> bool:

@@ -27,7 +27,6 @@ from typer import Option
 from s2fnet.checkpoints import load
 from s2fnet.cli import options
 from s2fnet.cli.terminal import Terminal, say, terminal
-from s2fnet.models.config import ModelFlags
 from s2fnet.models.networks import build
 from s2fnet.plots import check_figure_path, save_figure
 from s2fnet.plots.curves import plot_curves
@@ -79,9 +78,7 @@ def patches(
     region_quantile: options.RegionQuantile = None,
 ) -> None:
     """The patches chosen from an image, and its two mosaics."""
-    flags = ModelFlags(
-        image_size=image_size, patch_power=patch_power, region_quantile=region_quantile
-    )
+    flags = options.view_flags(image_size, patch_power, region_quantile, None)
     with _drawing(output, image, weights):
         config = flags.applied_to(load(weights).config) if weights else flags.new_config()
         _save(plot_patches(image, build(config).transform(seed)), output)

@@ -23,7 +23,7 @@ from s2fnet.data.loading.in_memory import ImageLike, as_many, batches_of
 from s2fnet.models.config import ModelConfig
 from s2fnet.models.edits import Outline, first_edit, outline_of
 from s2fnet.models.inference import device_of, infer
-from s2fnet.runtime.forks import protect_forked_children
+from s2fnet.runtime.devices import protect_forked_children
 from s2fnet.runtime.settings import SEED
 from s2fnet.verdicts.calibration import Calibration
 from s2fnet.verdicts.judge import Judge, Verdict

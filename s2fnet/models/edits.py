@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from s2f_kernels._torch import hooks_of
+from s2f_kernels._torch import CHILDREN, drop_forward_hooks, hooks_of
 from s2f_kernels.fusion.fuse import own_class
 from s2f_kernels.modules import uncompiled
 from s2f_kernels.nn import ConvStack
@@ -46,7 +46,7 @@ def outline_of(model: Any) -> Outline:
 
 
 def _without_hooks(model: Any) -> Outline:
-    parts = [*model._modules, "high", "low"]  # a branch of LFA that is off is None
+    parts = [*vars(model)[CHILDREN], "high", "low"]  # a branch of LFA that is off is None
     return Outline(
         own_class(model),
         {name: id(vars(model)[name]) for name in _BEHAVIOUR[1:] if name in vars(model)},
@@ -87,7 +87,8 @@ def _layer(layer: Any) -> _Layer:
     }
     if settings.get("padding") == "same" and settings.get("kernel_size") == (3, 3):
         settings["padding"] = settings.get("dilation")
-    return _Layer(kind, settings, {name: _layer(child) for name, child in layer._modules.items()})
+    children = {name: _layer(child) for name, child in vars(layer)[CHILDREN].items()}
+    return _Layer(kind, settings, children)
 
 
 def _is_plain(value: Any) -> bool:
@@ -111,24 +112,20 @@ def _acting_hooks(model: nn.Module) -> list[int]:
     hooked = [*filter(is_hooked, model.modules())]
     if not (hooked and _hooks_change_the_result(model)):
         return []
-    return [
-        number
-        for part in hooked
-        for number in (
-            *hooks_of(part)[0],
-            *hooks_of(part)[1],
-            id(vars(part).get("forward")),
-        )
-    ]
+    numbers = []
+    for part in hooked:
+        before, after, *_ = hooks_of(part)
+        numbers += [*before, *after, id(vars(part).get("forward"))]
+    return numbers
 
 
 def _hooks_change_the_result(model: Any) -> bool:
     """Most hooks only watch, as a logger's do, and are no edit."""
     hooked, idle = eval_twin(model), eval_twin(model)
-    for module in set(idle.modules()) - set(model.modules()):
-        if is_hooked(module):  # it stays hooked, so that both take the same path and round alike
-            vars(module).pop("forward", None)
-            vars(module).update(_forward_pre_hooks={}, _forward_hooks={-1: lambda *_: None})
+    for module in filter(is_hooked, idle.modules()):
+        vars(module).pop("forward", None)
+        drop_forward_hooks(module)
+        module.register_forward_hook(lambda *_: None)  # so that both take one path, and round alike
     shape, generator = (1, 2, 3, model.size, model.size), torch.Generator().manual_seed(0)
     views = torch.randint(256, shape, generator=generator, dtype=torch.uint8, device="cpu")
     with torch.no_grad():

@@ -10,7 +10,7 @@ from s2fnet.models.detector import Detector
 from s2fnet.models.layouts import layout_of
 from s2fnet.models.pixels import with_pixels
 from s2fnet.models.unfused import WITH_KERNELS
-from s2fnet.runtime.forks import protect_forked_children
+from s2fnet.runtime.devices import protect_forked_children
 
 
 def fuse[Model: nn.Module](model: Model) -> Model:

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from s2f_kernels.selftest import KernelMismatchError, runs_gpu_kernels, verified
 from s2fnet.data.loading.batch import Batch
 from s2fnet.models.eval_mode import buffers_kept, in_eval_mode
-from s2fnet.runtime.devices import made_current, seeded
-from s2fnet.runtime.forks import protect_forked_children
+from s2fnet.runtime.devices import made_current, protect_forked_children, seeded
 from s2fnet.runtime.precision import autocast, float32_mode
 from s2fnet.runtime.settings import Precision
 

@@ -1,5 +1,6 @@
-"""Where a job runs, and the random generators there. Both are set only for a while."""
+"""Where a job computes: the device, its random generators, and the threads of a forked child."""
 
+import functools
 import os
 import random
 from collections.abc import Iterator
@@ -48,3 +49,13 @@ def seeded(*entropy: int, device: torch.device = CPU) -> Iterator[None]:
         finally:
             random.setstate(before[0])
             np.random.set_state(before[1])
+
+
+@functools.cache
+def protect_forked_children() -> None:
+    """Gives torch one thread in the children of this process, as DataLoader does for its own.
+
+    Call it before work that starts torch's OpenMP threads. A fork does not copy them, and the child
+    would wait for them for ever.
+    """
+    os.register_at_fork(after_in_child=functools.partial(torch.set_num_threads, 1))

@@ -1,6 +1,7 @@
 """A probe for each private name of torch and Triton: it fails when the name's meaning changes."""
 
 import ast
+import copy
 import inspect
 import os
 import re
@@ -285,6 +286,9 @@ def test_hooks():
         module.register_full_backward_hook,
     )
     numbers = [[register(print).id] for register in registers]
+    assert [list(hooks) for hooks in _torch.hooks_of(module)] == numbers
+    _torch.drop_forward_hooks(twin := copy.copy(module))
+    assert [list(hooks) for hooks in _torch.hooks_of(twin)] == [[], [], *numbers[2:]]
     assert [list(hooks) for hooks in _torch.hooks_of(module)] == numbers
     for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
         with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):

@@ -1,4 +1,4 @@
-"""Files that the first release wrote."""
+"""Files that earlier releases wrote."""
 
 import json
 import shutil
@@ -55,3 +55,15 @@ def test_the_run_resumes_whole(test_data, stored, tmp_path):
     assert_same_state(load(path), load(stored / "model.safetensors"))
     first, second = train(tmp_path, epochs=2, **options)
     assert (first, second["train_images"]) == (old["history"][0], 144)
+
+
+def test_the_second_release_s_run_resumes_with_its_average(test_data, stored, tmp_path):
+    path = shutil.copyfile(stored / "second/run/training_state.pt", tmp_path / "training_state.pt")
+    old = torch.load(path)
+    roots = {"train_root": test_data / "images/train", "val_root": test_data / "images/test"}
+    options = {"resume": True, "device": "cpu", "num_workers": 0, **roots}
+    assert train(tmp_path, **options) == old["history"]
+    for part in ("model", "average"):
+        new = torch.load(path)["trainer"][part]
+        torch.testing.assert_close(new, old["trainer"][part], rtol=0, atol=0)
+    assert train(tmp_path, epochs=2, **options)[:-1] == old["history"]
