@@ -39,7 +39,6 @@ HANDING_BACK = """
 set -euo pipefail
 hand_back() { echo "${@@Q}"; }
 s2fnet() { hand_back s2fnet "$@"; }
-python() { hand_back python "$@"; }
 torchrun() { [[ $1 == --nproc-per-node && $3 == -m ]] && hand_back "${@:4}"; }
 """
 
@@ -72,9 +71,6 @@ def run_shell(script, functions):
     whole = f"{HANDING_BACK}\n{functions}\n{script}\necho ---\ndeclare -f"
     calls, functions = subprocess.check_output(["bash", "-c", whole], text=True).split("---\n")
     for program, command, *words in map(shlex.split, calls.splitlines()):
-        if (program, command) == ("python", "-c"):
-            exec(words[0], {})
-            continue
         assert program == "s2fnet"
         result = CliRunner().invoke(app, [command, *words, *BRIEFLY.get(command, "").split()])
         assert result.exit_code == 0, (command, words, result.output, result.exception)

@@ -1,4 +1,4 @@
-"""A trained model outside its training code. docs/deployment.md runs AOTInductor too."""
+"""A trained model outside its training code. docs/python.md runs AOTInductor too."""
 
 import subprocess
 import sys
