@@ -82,6 +82,11 @@ def graph_under_capture() -> Any:
     return InstructionTranslator.current_tx().output
 
 
+def is_batched(x: Tensor) -> bool:
+    """Whether vmap has wrapped it, or the older one behind `is_grads_batched`."""
+    return _C._functorch.is_batchedtensor(x) or _C._functorch.is_legacy_batchedtensor(x)
+
+
 def has_symbolic_sizes(x: Tensor) -> bool:
     return x._has_symbolic_sizes_strides
 

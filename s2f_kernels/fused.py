@@ -26,7 +26,7 @@ class SelfFusing(nn.Module):
 
 class Branch(NamedTuple):
     view: int
-    stem: Iterable[Any]  # the conv after SRM, its BatchNorm, and ReLU or Hardtanh
+    stem: Any  # the conv after SRM, its BatchNorm, and ReLU or Hardtanh
     gate: Any = None  # with a `mask`, a `weight` and a `variant`, as FrequencyAttention has
 
 

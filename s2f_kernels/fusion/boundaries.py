@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from s2f_kernels._torch import (
+    CHILDREN,
+    COMPILED_CALL,
     function_mode,
     hooks_of,
     pop_function_mode,
@@ -18,8 +20,9 @@ from s2f_kernels._torch import (
     without_torch_function,
 )
 from s2f_kernels.fused import SelfFusing
-from s2f_kernels.fusion.tape.lazy import Lazy, replaced, tensors_in
-from s2f_kernels.fusion.tape.tape import Tape, usable
+from s2f_kernels.fusion.tape.lazy import Lazy, replaced, tensors_in, usable
+from s2f_kernels.fusion.tape.tape import Tape
+from s2f_kernels.modules import uncompiled
 from s2f_kernels.patterns import shared_group
 
 # They leave their fast path under any torch function mode.
@@ -27,22 +30,22 @@ _ATTENTION = nn.MultiheadAttention, nn.TransformerEncoder
 
 
 def special_modules(model: nn.Module) -> list[nn.Module]:
-    """Those that need `guarded`. It reads `_modules` directly, since it runs on every call."""
-    found, waiting = [], [*model._modules.values()]
+    """Those that need `guarded`. It reads each `__dict__` directly, since it runs on every call."""
+    found, waiting = [], [*model.__dict__[CHILDREN].values()]
     for module in waiting:
         if module is None:
             continue
         own = module.__dict__
-        if (compiled := own.get("_compiled_call_impl")) is not None:  # it compiles its hooks too
+        if (compiled := own.get(COMPILED_CALL)) is not None:  # it compiles its hooks too
             if getattr(compiled, "func", None) is not _call_unwatched:
-                own["_compiled_call_impl"] = partial(_call_unwatched, compiled)
+                own[COMPILED_CALL] = partial(_call_unwatched, compiled)
             continue
         if _is_unwatched(module):
             found.append(module)
             continue
         if any(hooks_of(module)) or type(module) is nn.SyncBatchNorm:
             found.append(module)
-        waiting += own["_modules"].values()
+        waiting += own[CHILDREN].values()
     return found
 
 
@@ -55,7 +58,7 @@ def needs_no_tape(module: nn.Module) -> bool:
 
 
 def _is_unwatched(module: nn.Module) -> bool:
-    is_compiled = "dynamo_ctx" in module.__dict__
+    is_compiled = uncompiled(module) is not module
     return is_compiled or isinstance(module, _ATTENTION) or needs_no_tape(module)
 
 
@@ -66,9 +69,9 @@ def guarded(modules: list[nn.Module]) -> Iterator[None]:
         for module in modules:
             before, *others = hooks_of(module)
             if hooked := any(others):
-                stack.enter_context(module.register_forward_hook(_real_output, prepend=True))
+                stack.enter_context(module.register_forward_hook(_real_last, prepend=True))
             if hooked or before:
-                stack.enter_context(module.register_forward_pre_hook(_real_inputs, prepend=True))
+                stack.enter_context(module.register_forward_pre_hook(_real_last, prepend=True))
             if _is_unwatched(module):
                 pause = _Pause()
                 stack.enter_context(module.register_forward_pre_hook(pause.begin))
@@ -84,7 +87,7 @@ class _Pause:
         self.tape: Tape | None = None
 
     def begin(self, module: Any, args: Any) -> Any:
-        args = made_real(args)
+        args = _made_real(args)
         if threading.get_ident() == self.thread and isinstance(function_mode(), Tape):
             self.tape = tape = pop_function_mode()
             with without_torch_function():
@@ -108,16 +111,13 @@ def _call_unwatched(call: Any, /, *args: Any, **kwargs: Any) -> Any:
         pause.end()
 
 
-def made_real(value: Any) -> Any:
+def _made_real(value: Any) -> Any:
     with without_torch_function():
         if lazies := [x for x in tensors_in([value]) if type(x) is Lazy]:
-            lazies[0].tape.settle(lazies)
+            lazies[0].s2f_tape.settle(lazies)
     return replaced(value, usable)
 
 
-def _real_inputs(module: nn.Module, args: Any) -> Any:
-    return made_real(args)
-
-
-def _real_output(module: nn.Module, args: Any, output: Any) -> Any:
-    return made_real(output)
+def _real_last(*arguments: Any) -> Any:
+    """A hook's last argument is what it may replace: the inputs, or the output."""
+    return _made_real(arguments[-1])

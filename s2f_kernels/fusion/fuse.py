@@ -16,7 +16,7 @@ from torch import nn
 from s2f_kernels.fused import SelfFusing
 from s2f_kernels.fusion.boundaries import needs_no_tape
 from s2f_kernels.fusion.graphs import compiled, tensors_of
-from s2f_kernels.fusion.subclass import unnoticed_subclass
+from s2f_kernels.fusion.subclass import quietly, unnoticed
 from s2f_kernels.fusion.watching import Experience, warn_of_no_match, watched
 from s2f_kernels.modules import unwrapped
 
@@ -76,7 +76,8 @@ def new_fused(own: type, adapter: Adapter | None = None) -> Any:
 def _entries(module: nn.Module) -> list[nn.Module]:
     """The modules whose forward a program calls."""
     wraps = unwrapped(module) is not module
-    own = [] if wraps or type(module).forward is nn.Module.forward else [module]
+    is_lazy = getattr(module, "cls_to_become", None)  # its first call would undo our class
+    own = [] if wraps or is_lazy or type(module).forward is nn.Module.forward else [module]
     if own and not hasattr(module, "training_step"):  # Lightning's, which may call its children
         return own
     children = [child for child in module.children() if _has_images(child)]
@@ -90,7 +91,7 @@ def _has_images(module: nn.Module) -> bool:
 
 def _watch(module: Any, adapter: Adapter | None) -> None:
     _experience_of(module)  # now, so that DataParallel's replicas share it
-    if not isinstance(module, _Fused) or (adapter and not module._s2f_adapter):
+    if own_class(module) is type(module) or (adapter and not module._s2f_adapter):
         module.__class__ = _fused_class(own_class(module), adapter)
         if "forward" in vars(module):
             module.forward = module.forward
@@ -128,45 +129,39 @@ def _watching(model: Any, forward: Any) -> Any:
     return forward if is_ours else MethodType(method, model)
 
 
-class _Fused:
-    """It stands before the model's own class, which is what `super()` finds."""
-
-    _s2f_own_class: type[nn.Module]
-    _s2f_adapter: Adapter | None
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, _watching(self, value) if name == "forward" else value)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # pickle finds classes by name, and that leads to the model's own.
-        make, arguments, *rest = super().__reduce_ex__(2)
-        if make is copyreg.__newobj__:  # type: ignore[attr-defined]
-            return new_fused, (self._s2f_own_class, self._s2f_adapter), *rest
-        return make, arguments, *rest
-
-    def __getstate__(self) -> Any:
-        """Without anything of ours, whose names would become part of a stored format."""
-        state = super().__getstate__()
-        if not isinstance(state, dict):
-            return state
-        state = {name: value for name, value in state.items() if name != _EXPERIENCE}
-        if getattr(state.get("forward"), "func", None) is _call:
-            state["forward"] = state["forward"].args[1]
-        return state
-
-    def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state)  # type: ignore[misc]
-        if "forward" in vars(self):
-            self.forward = vars(self)["forward"]
-
-
 @functools.cache
 def _fused_class(own: Any, adapter: Adapter | None) -> Any:
-    class Fused(_Fused):
+    class Fused(own, metaclass=quietly):  # type: ignore[metaclass]
         _s2f_own_class, _s2f_adapter = own, adapter and staticmethod(adapter)
 
         @functools.wraps(own.forward, assigned=("__doc__",))
         def forward(self, *args: Any, **kwargs: Any) -> Any:
-            return _call(self, super().forward, *args, **kwargs)  # type: ignore[misc]
+            return _call(self, super().forward, *args, **kwargs)
 
-    return unnoticed_subclass(own, Fused)
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, _watching(self, value) if name == "forward" else value)
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            # pickle finds classes by name, and that leads to the model's own.
+            make, arguments, *rest = super().__reduce_ex__(2)
+            if make is copyreg.__newobj__:  # type: ignore[attr-defined]
+                return new_fused, (own, adapter), *rest
+            return make, arguments, *rest
+
+        def __getstate__(self) -> Any:
+            state = super().__getstate__()
+            return _without_ours(state) if isinstance(state, dict) else state
+
+        def __setstate__(self, state: Any) -> None:
+            super().__setstate__(state)
+            if "forward" in vars(self):
+                self.__setattr__("forward", vars(self)["forward"])
+
+    return unnoticed(Fused)
+
+
+def _without_ours(state: dict[str, Any]) -> dict[str, Any]:
+    """Or the names of our helpers would become part of a stored format."""
+    if getattr(state.get("forward"), "func", None) is _call:
+        state = state | {"forward": state["forward"].args[1]}
+    return {name: value for name, value in state.items() if name != _EXPERIENCE}

@@ -1,7 +1,7 @@
 """Under torch.compile: the graph that Dynamo captures of a forward is run under a tape.
 
 Dynamo's guards see edits to the forward, as for any model. The back end gets a graph with one call,
-and as it traces that call, the tape puts our operators in place of the runs that it recognises.
+and as it traces that call, the tape puts our operators in place of the calls that it recognises.
 """
 
 import copy
@@ -87,12 +87,12 @@ class _Fusing(NamedTuple):
         _make_one_call(module, replay)
         traced = self.backend(module, examples)
 
-        def run(*args: Any) -> Any:
+        def call(*args: Any) -> Any:
             if not all(holds_bank(args[i]) for i in banks):
                 return replay(*args)
             return traced(*(banks.get(i, x) for i, x in enumerate(args)))
 
-        return run
+        return call
 
 
 def _is_static(module: fx.GraphModule) -> bool:

@@ -4,31 +4,44 @@ import copyreg
 import operator
 from typing import Any
 
+_IDENTITY = "__module__", "__qualname__", "__doc__", "__firstlineno__"
+
 
 class _Quiet:
     def __init_subclass__(cls) -> None:
-        """Hides the user's hook, which may demand a keyword, or register each class by its name."""
+        pass
 
 
-def unnoticed_subclass(own: Any, overrides: type) -> Any:
-    """An empty subclass with the name of `own`. Attributes are looked up in `overrides` first.
+def quietly(_: str, bases: tuple[type], members: dict[str, Any], metaclass: Any = None) -> Any:
+    """Makes a subclass with its base's name, and calls neither `__init_subclass__` nor a metaclass.
 
-    In its method resolution order it stands *after* `own`. So `super(type(self), self)` leads on to
-    the bases of `own`, as it did before, where any usual subclass would recurse without end.
+    Those may demand a keyword, or register each class by its name.
     """
+    (base,) = bases
+    members = members | {name: getattr(base, name) for name in _IDENTITY if hasattr(base, name)}
+    made: Any = type.__new__(metaclass or type(base), base.__name__, (_Quiet, base), members)
+    made.__bases__ = bases
+    return made
+
+
+def unnoticed(front: Any) -> Any:
+    """An empty subclass of `front`, which is a subclass of the user's class.
+
+    In its method resolution order it stands *after* the user's class. So `super(type(self), self)`
+    leads on to that one's bases, as it did before, where any usual subclass would recurse for ever.
+    """
+    (own,) = front.__bases__
 
     def is_ours(cls: type) -> bool:  # and not a subclass of ours, as FSDP makes
-        return cls.__bases__ == (own,)
+        return cls.__bases__ == (front,)
 
     class Metaclass(type(own)):  # type: ignore[misc]
         def mro(cls) -> list[Any]:
-            ours = [*overrides.__mro__[:-1], own, cls, _Quiet, *own.__mro__[1:]]
-            return ours if is_ours(cls) else super().mro()
+            return [front, own, cls, *own.__mro__[1:]] if is_ours(cls) else super().mro()
 
         def __setattr__(cls, name: str, value: Any) -> None:
             setattr(own, name, value) if is_ours(cls) else super().__setattr__(name, value)
 
     # A checkpoint that holds `type(model)` gets the user's class.
-    copyreg.pickle(Metaclass, lambda cls: (operator.getitem, (cls.__bases__, 0)))
-    names = {"__module__": own.__module__, "__qualname__": own.__qualname__, "__doc__": own.__doc__}
-    return type.__new__(Metaclass, own.__name__, (own,), names)  # the user's metaclass never hears
+    copyreg.pickle(Metaclass, lambda _: (operator.getitem, ([own], 0)))
+    return quietly("", (front,), {}, Metaclass)

@@ -14,7 +14,7 @@ from s2f_kernels._torch import has_global_hooks, is_fx_tracing, saved_tensor_hoo
 from s2f_kernels.fusion.boundaries import guarded, special_modules
 from s2f_kernels.fusion.rules.synchronised import synchronising
 from s2f_kernels.fusion.tape.lazy import tensors_in
-from s2f_kernels.fusion.tape.runs import Step
+from s2f_kernels.fusion.tape.pieces import Piece
 from s2f_kernels.fusion.tape.tape import Lessons, Tape
 from s2f_kernels.ops.dispatch import serves
 from s2f_kernels.ops.fused_pass.traced import is_traced
@@ -31,12 +31,12 @@ class Experience:
     """What a model's earlier calls have shown. No result depends on it."""
 
     lessons: Lessons = field(default_factory=Lessons)
-    rests: dict[Any, int] = field(default_factory=dict)  # calls left, by the kind of call
+    rests: dict[Any, int] = field(default_factory=dict)  # calls left, in each situation
     may_warn: bool = True
 
-    def is_resting(self, kind: Any) -> bool:
-        if left := self.rests.get(kind, 0):
-            self.rests[kind] = left - 1
+    def is_resting(self, situation: Any) -> bool:
+        if left := self.rests.get(situation, 0):
+            self.rests[situation] = left - 1
         return left > 0
 
 
@@ -59,10 +59,10 @@ class _Accounting(Tape):
     has_matched = False
     saving = 0.0
 
-    def note_step(self, step: Step) -> None:
-        if step.stem or step.is_srm or step.is_energy or any(x.stem for x in step.layers):
+    def note_piece(self, piece: Piece) -> None:
+        if piece.filters:
             self.has_matched, self.saving = True, float("inf")
-        for layer in step.layers:
+        for layer in piece.layers:
             self.has_matched = True
             self.saving += (
                 layer.conv.shape.numel() * layer.conv.inputs[1][0].numel() - _COST_OF_A_LAYER
@@ -92,17 +92,19 @@ def watched(
     # Each call must act like the last under a checkpoint, and when it must repeat bit for bit.
     repeats = saved_tensor_hooks() is not None or torch.are_deterministic_algorithms_enabled()
     sizes = frozenset((x.dtype, x.numel().bit_length()) for x in tensors)  # few, for any data
-    kind = model.training, torch.is_grad_enabled(), repeats, sizes
-    if not dist.is_initialized() and experience.is_resting((kind, 0)):  # spares the search below
+    situation = model.training, torch.is_grad_enabled(), repeats, sizes
+    if not dist.is_initialized() and experience.is_resting(
+        (situation, 0)
+    ):  # spares the search below
         return forward()
     special = special_modules(model)
     talks = any(map(shared_group, special))  # other processes count on its collectives
-    if not talks and experience.is_resting((kind, len(special))):  # until a hook is removed
+    if not talks and experience.is_resting((situation, len(special))):  # until a hook is removed
         return forward()
     tape = _Accounting(None if repeats or talks else experience.lessons)
     result = under(tape, model, special, forward)
     if not (tape.has_matched and (repeats or tape.saving > tape.calls * _COST_OF_A_CALL)):
-        experience.rests[kind, len(special)] = _CALLS_AT_REST
+        experience.rests[situation, len(special)] = _CALLS_AT_REST
     if tape.has_matched:
         experience.may_warn = False
     elif experience.may_warn and all(x.numel() for x in tensors):

@@ -89,14 +89,17 @@ class Detector(SelfFusing):
         check_tensor("views", views, ("B", 2, 3, size, size), PIXELS)
         _check_pixel_range(views)
         mean, std = normalisation_of(self, views)
+        branches = self._branches()
         if self.runs_fused(views.device):
-            branches = self._branches()
-            _check_device(views, _conv_of(branches[0]).weight)
+            _check_device(views, branches[0].stem[0].weight)
             wiring = Wiring(branches, list(self.stages), mean, std, self.subtracts)
             return fused_features(wiring, views)
         weight = next(chain(self.parameters(), self.buffers()))  # a replica has only buffers
         _check_device(views, weight)
-        x = self._join(*reference.normalise(views, mean, std, weight.dtype).unbind(1))
+        pixels = reference.normalise(views, mean, std, weight.dtype).unbind(1)
+        stems = [(stem(pixels[view]), gate) for view, stem, gate in branches]
+        first, second = (x if gate is None else gate(x) for x, gate in stems)
+        x = first - second if self.subtracts else torch.cat([first, second], dim=1)
         for index, stage in enumerate(self.stages):
             x = stage(reference.average_pool(x) if index else x)
         return x.mean((2, 3))
@@ -110,7 +113,7 @@ class Detector(SelfFusing):
             plain_gate = gate is None or (type(gate) is FrequencyAttention and not is_hooked(gate))
             if not (plain_gate and is_block(stem, self.stem_activation, SRMConv2d)):
                 return False
-        first, second = map(_conv_of, branches)
+        first, second = (branch.stem[0] for branch in branches)
         served = device is None or serves(device, first.weight.dtype)
         return served and first.out_channels == second.out_channels and all(map(is_block, stages))
 
@@ -127,12 +130,9 @@ class Detector(SelfFusing):
 
     @calibration.setter
     def calibration(self, calibration: Calibration | None) -> None:
-        config = replace(self.config, draws=1)
-        self._fitted = (
-            _Fitted(calibration, config, _all_weights(self), outline_of(self))
-            if calibration
-            else None
-        )
+        config, self._fitted = replace(self.config, draws=1), None
+        if calibration:
+            self._fitted = _Fitted(calibration, config, _all_weights(self), outline_of(self))
 
     def judge(self, threshold: float | None = None) -> Judge:
         """How this model's scores become verdicts. It warns if a calibration no longer holds."""
@@ -182,10 +182,6 @@ class Detector(SelfFusing):
     def _branches(self) -> tuple[Branch, Branch]:
         raise NotImplementedError
 
-    def _join(self, poor: Tensor, rich: Tensor) -> Tensor:
-        """The input of the first stage, layer by layer, from normalised views."""
-        raise NotImplementedError
-
 
 def inside_wrappers(model: nn.Module) -> nn.Module:
     """One of our models, out of DDP, DataParallel or torch.compile. Any other stays as it is."""
@@ -205,10 +201,6 @@ def normalisation_of(network: Any, views: Tensor) -> tuple[list[float], list[flo
     """Its mean and deviation, which are of pixels in [0, 1], scaled to the views' dtype."""
     scale = 255 if views.dtype == torch.uint8 else 1
     return [value * scale for value in network.mean], [value * scale for value in network.std]
-
-
-def _conv_of(branch: Branch) -> Any:
-    return next(iter(branch.stem))
 
 
 def _all_weights(model: nn.Module) -> Tensor:

@@ -14,7 +14,7 @@ from s2fnet.models.eval_mode import eval_twin
 from s2fnet.models.inference import device_of
 from s2fnet.models.unfused import WITH_KERNELS
 
-_BEHAVIOUR = ("forward", "features", "transform", "_join", "_branches")
+_BEHAVIOUR = ("forward", "features", "transform", "_branches")
 _NORMALISATION = ("mean", "std", "rich_descending", "subtracts")
 _NO_EFFECT_ON_SCORES = ("training", "inplace", "momentum")
 _PLAIN = bool, int, float, str, type(None)

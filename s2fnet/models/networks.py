@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from s2f_kernels.fused import Branch
@@ -58,12 +58,6 @@ class S2FNet(Detector):
     def _branches(self) -> tuple[Branch, Branch]:
         return Branch(RICH, self.rich_stem, self.high), Branch(POOR, self.poor_stem, self.low)
 
-    def _join(self, poor: Tensor, rich: Tensor) -> Tensor:
-        rich, poor = self.rich_stem(rich), self.poor_stem(poor)
-        rich = rich if self.high is None else self.high(rich)
-        poor = poor if self.low is None else self.low(poor)
-        return torch.cat([rich, poor], dim=1)
-
 
 class PatchCraft(Detector):
     """PatchCraft (arXiv 2311.12397): one stem for both views, and poor minus rich."""
@@ -91,9 +85,6 @@ class PatchCraft(Detector):
 
     def _branches(self) -> tuple[Branch, Branch]:
         return Branch(POOR, self.stem), Branch(RICH, self.stem)
-
-    def _join(self, poor: Tensor, rich: Tensor) -> Tensor:
-        return self.stem(poor) - self.stem(rich)
 
 
 def build(config: ModelConfig, fused: bool = True, seed: int = 0) -> Detector:

@@ -12,7 +12,7 @@ from s2f_kernels.fusion.tape.effects import is_in_place
 from s2f_kernels.fusion.tape.lazy import replaced, tensors_in
 from s2f_kernels.reference import normalise
 from s2fnet.models.detector import normalisation_of
-from s2fnet.models.layouts import Layout, layout_of
+from s2fnet.models.layouts import layout_of
 
 
 class _Made(NamedTuple):
@@ -31,7 +31,7 @@ def with_pixels(model: Any, forward: Callable[..., Any], args: Any, kwargs: Any)
     if not views or (layout := layout_of(model)) is None:
         return forward(*args, **kwargs)
     srm = model.get_submodule(layout.bank_key.removesuffix(".weight"))
-    with _Normalising(views, layout, srm.weight.dtype):
+    with _Normalising(views, *normalisation_of(layout.ours, views[0]), srm.weight.dtype):
         return forward(*args, **kwargs)
 
 
@@ -42,14 +42,13 @@ def _are_views(x: Any) -> bool:
 class _Normalising(TorchFunctionMode):
     """The forward runs once, on the views as they came, and this notes how it cuts them up.
 
-    If a call then fails on a piece, that piece and all later ones are cut from normalised views.
+    If a call then fails on a part, that part and all later ones are cut from normalised views.
     A forward that has computed something from the bytes knows of them, and keeps its error.
     """
 
-    def __init__(self, views: list[Tensor], layout: Layout, dtype: torch.dtype) -> None:
+    def __init__(self, views: list[Tensor], *normalisation: Any) -> None:
         super().__init__()
-        self.made = [_Made(x) for x in views]
-        self.layout, self.dtype = layout, dtype
+        self.made, self.normalisation = [_Made(x) for x in views], normalisation
         self.floating: dict[int, Any] = {}
         self.has_failed = self.knows_bytes = False
 
@@ -60,7 +59,7 @@ class _Normalising(TorchFunctionMode):
         if not self.has_failed and not _is_floating_conv(func, args):
             try:
                 return self._noted(func, args, kwargs)
-            except (RuntimeError, NotImplementedError):
+            except RuntimeError:
                 pass  # if the bytes are not to blame, it fails again
         self.has_failed = True
         return self._on_floating(func, args, kwargs)
@@ -93,8 +92,7 @@ class _Normalising(TorchFunctionMode):
         if number not in self.floating:
             _, func, args, kwargs, place = self.made[number]
             if func is None:
-                mean, std = normalisation_of(self.layout.ours, x)
-                self.floating[number] = normalise(x, mean, std, self.dtype)
+                self.floating[number] = normalise(x, *self.normalisation)
             else:
                 self.floating[number] = tensors_in([self._on_floating(func, args, kwargs)])[place]
         return self.floating[number]

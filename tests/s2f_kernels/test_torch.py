@@ -213,6 +213,12 @@ def test_transforms():
     seen = []
     torch.vmap(look)(torch.ones(2))
     assert seen == [(True, False)]
+    x, batched = torch.ones(2, requires_grad=True), []
+    (y := x * 2).register_hook(lambda grad: batched.append(_torch.is_batched(grad)))
+    torch.autograd.grad(y, x, torch.ones(2), retain_graph=True)
+    torch.autograd.grad(y, x, torch.eye(2), retain_graph=True, is_grads_batched=True)
+    torch.vmap(lambda row: torch.autograd.grad(y, x, row))(torch.eye(2))
+    assert batched == [False, True, True]
     with forward_ad.dual_level():
         assert _torch.in_forward_mode()
     assert not _torch.in_forward_mode()

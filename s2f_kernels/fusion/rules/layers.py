@@ -54,6 +54,8 @@ def conv2d(
     def call(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
 
+    if input.ndim != 4:
+        return None
     outputs, inputs, side, other_side = weight.shape
     batch, channels, height, width = input.shape
     is_bank = side == 5 and outputs == FILTERS * groups
@@ -68,6 +70,8 @@ def conv2d(
         or (bias is not None and bias.shape != (outputs,))
     ):
         return None
+    if is_bank:
+        _require_bank(weight, bias)
     if not keeps_size(side, stride, padding, dilation):
         raise NearMiss(
             f"a {side}×{side} conv needs stride 1, no dilation and zero padding {side // 2}"
@@ -77,7 +81,6 @@ def conv2d(
         raise NearMiss("without cuDNN, the strides of a conv's output are not known beforehand")
     meta = blank((batch, outputs, height, width), dtype, last)
     if is_bank:
-        _require_bank(weight, bias)
         if isinstance(input, Node) or (inputs > 1 and (groups > 1 or input.dtype != torch.float32)):
             return None
         residuals = Residuals((input,), inputs > 1, in_order(meta.shape[:2]))
@@ -106,10 +109,16 @@ def _dtype_in_conv(x: Any) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
+class _Trainable(NearMiss):
+    def __str__(self) -> str:
+        """Empty for an ordinary conv. Only the report asks, since reading waits for a GPU."""
+        return "the SRM bank is trainable" if holds_bank(self.args[0]) else ""
+
+
 def _require_bank(weight: Tensor, bias: Tensor | None) -> None:
-    if weight.requires_grad and torch.is_grad_enabled():
-        raise NearMiss("the SRM bank is trainable")
-    if not holds_bank(weight):
+    if weight.requires_grad and (torch.is_grad_enabled() or not holds_bank(weight)):
+        raise _Trainable(weight)
+    if not weight.requires_grad and not holds_bank(weight):
         raise NearMiss("a 5×5 conv with 30 filters does not hold the standard SRM bank")
     if bias is not None:
         raise NearMiss("the SRM conv has a bias")

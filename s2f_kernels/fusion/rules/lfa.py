@@ -1,4 +1,4 @@
-"""Recognises LFA's steps in any order that gives the same numbers. Rules are as in layers.py."""
+"""Recognises LFA's calls in any order that gives the same numbers. Rules are as in layers.py."""
 
 import math
 from collections.abc import Callable
@@ -38,11 +38,11 @@ class Spectrum(NamedTuple):
 
 
 class Gain(NamedTuple):
-    """`places` counts runs of planes, whose energies have been added up."""
+    """`places` counts spans of planes, whose energies have been added up."""
 
     spectrum: Spectrum
     places: Index
-    run: int = 1
+    span: int = 1
     scale: float = 1.0
     factor: Factor | None = None
     squash: str = ""  # "sigmoid" or "relu", once it has been applied
@@ -99,7 +99,7 @@ def _is_open_gain(x: Any) -> bool:
     return is_a(x, Kind.ENERGY, Kind.GAIN) and not x.meaning.squash
 
 
-def _next_step(x: Node, call: Call, meta: Tensor, *others: Tensor, **changes: Any) -> Node:
+def _followed_by(x: Node, call: Call, meta: Tensor, *others: Tensor, **changes: Any) -> Node:
     kind = Kind.GAIN if x.kind is Kind.ENERGY else x.kind
     return Node(kind, call, [x, *others], meta, x.meaning._replace(**changes))
 
@@ -107,7 +107,7 @@ def _next_step(x: Node, call: Call, meta: Tensor, *others: Tensor, **changes: An
 def _scaled(x: Any, by: float, call: Call) -> Node | None:
     if not (is_a(x, Kind.SPECTRUM) or _is_open_gain(x)) or not 1e-20 < abs(by) < 1e20:
         return None
-    return _next_step(x, call, blank(x.shape, x.dtype), scale=x.meaning.scale * by)
+    return _followed_by(x, call, blank(x.shape, x.dtype), scale=x.meaning.scale * by)
 
 
 def div(input: Any, other: Any) -> Node | None:
@@ -123,7 +123,7 @@ def mul(input: Any, other: Any) -> Node | None:
         if is_a(x, *LAYER_OUTPUTS) and is_a(y, Kind.GAIN):
             return _gated(x, y, x is input)
         if isinstance(x, Node) and isinstance(y, Tensor) and (factor := _factor(x, y)):
-            return _next_step(x, torch.mul, blank(x.shape, x.dtype), y, factor=factor)
+            return _followed_by(x, torch.mul, blank(x.shape, x.dtype), y, factor=factor)
     return None
 
 
@@ -156,8 +156,8 @@ def _gated(x: Node, gain: Node, x_is_first: bool) -> Node | None:
     return Node(Kind.GATED, torch.mul, [x, gain], meta)
 
 
-def total(input: Any, dim: Any, keepdim: bool = False, *, mean: bool = False) -> Node | None:
-    if not (is_a(input, Kind.SPECTRUM) or _is_open_gain(input)):
+def total(input: Any, dim: Any = None, keepdim: bool = False, *, mean: bool = False) -> Node | None:
+    if dim is None or not (is_a(input, Kind.SPECTRUM) or _is_open_gain(input)):
         return None
     listed = tuple(dim) if isinstance(dim, (tuple, list)) else (dim,)
     axes = {range(input.ndim)[axis] for axis in listed}
@@ -185,19 +185,21 @@ def _summed(
         kind = Kind.ENERGY
         meaning = Gain(meaning, in_order(meaning.places.shape), scale=meaning.scale)
     planes = [i in axes for i in range(leading) if x.shape[i] > 1]
-    count = meaning.spectrum.places.size // meaning.run
+    count = meaning.spectrum.places.size // meaning.span
     if (
         planes != sorted(planes)
         or meaning.factor is not None
         or not is_in_order(meaning.places, count)
     ):
         return None
-    run = meaning.run * count // meta.numel()
-    return Node(kind, call, inputs, meta, meaning._replace(places=in_order(shape), run=run))
+    span = meaning.span * count // meta.numel()
+    return Node(kind, call, inputs, meta, meaning._replace(places=in_order(shape), span=span))
 
 
 def einsum(equation: str, *operands: Any) -> Node | None:
     """The mask and the sum in one call, as in "bgchw,ghw->bgc"."""
+    if len(operands) != 2 or "->" not in equation:
+        return None
     terms, result = equation.replace(" ", "").split("->")
     pairs = sorted(
         zip(terms.split(","), operands, strict=True), key=lambda p: isinstance(p[1], Tensor)
@@ -239,7 +241,7 @@ def spectral_energy(x: Any, weights: Any) -> Node | None:
 def squashed(input: Any, name: str) -> Node | None:
     if not _is_open_gain(input):
         return None
-    return _next_step(input, getattr(torch, name), blank(input.shape, input.dtype), squash=name)
+    return _followed_by(input, getattr(torch, name), blank(input.shape, input.dtype), squash=name)
 
 
 def rearranged(x: Node, how: Rearranged) -> Node | None:
@@ -257,6 +259,6 @@ def rearranged(x: Node, how: Rearranged) -> Node | None:
     if (index := follow(meaning.places)) is None:
         return None
     factor = meaning.factor and meaning.factor._replace(places=follow(meaning.factor.places))
-    node = _next_step(x, how.call, how.meta, places=index, factor=factor)
+    node = _followed_by(x, how.call, how.meta, places=index, factor=factor)
     node.is_view = True
     return node

@@ -87,7 +87,7 @@ def _on_device(index: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def picked(x: Tensor, index: Index, axis: int = 0) -> Tensor:
-    """x's entries along an axis, without a copy if they are one run."""
+    """x's entries along an axis, without a copy if they lie in a row."""
     flat = index.ravel()
     if not is_in_order(flat - flat[0], flat.size):
         make = _on_device.__wrapped__ if is_fake(x) else _on_device

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from s2f_kernels._torch import saved_tensor_hooks
-from s2f_kernels.fusion.tape.nodes import update_statistics
-from s2f_kernels.ops.dispatch import no_second_derivative
+from s2f_kernels.fusion.tape.nodes import final, update_statistics
 from s2f_kernels.ops.fused_pass.sweeps import summed_over_ranks
 from s2f_kernels.patterns import shared_group
 
@@ -93,29 +92,19 @@ class _Normalised(torch.autograd.Function):
         mean, inverse, _ = statistics
         scale = inverse if weight is None else inverse * weight[:, None, None]
         ctx.group = group
-        ctx.save_for_backward(x, scale, statistics)
+        ctx.save_for_backward(x, weight, scale, statistics)
         y = (x - mean) * scale
         return (y if bias is None else y + bias[:, None, None]).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            no_second_derivative("A fused SyncBatchNorm's backward")
-        x, scale, (mean, inverse, count) = ctx.saved_tensors
-        centred, grad = x - mean, grad.to(mean.dtype)
-        own = torch.stack([(grad * centred).sum(_PER_CHANNEL), grad.sum(_PER_CHANNEL)])
-        shared = summed_over_ranks(own.to(torch.float64, copy=True), ctx.group)
-        slope, constant = shared.to(own.dtype)[..., None, None] / count
-        gradients = (
-            (grad - constant - centred * slope * inverse**2) * scale,
-            own[0] * inverse.flatten(),
-            own[1],
-        )
-        return (
-            *(
-                g if needed else None
-                for g, needed in zip(gradients, ctx.needs_input_grad, strict=False)
-            ),
-            None,
-            None,
-        )
+        x, weight, scale, (mean, inverse, count) = ctx.saved_tensors
+        with torch.no_grad():
+            centred, wide = x - mean, grad.to(mean.dtype)
+            own = torch.stack([(wide * centred).sum(_PER_CHANNEL), wide.sum(_PER_CHANNEL)])
+            shared = summed_over_ranks(own.to(torch.float64, copy=True), ctx.group)
+            slope, constant = shared.to(own.dtype)[..., None, None] / count
+            by_x = (wide - constant - centred * slope * inverse**2) * scale
+            found = by_x, own[0] * inverse.flatten(), own[1].clone(), None, None
+        pairs = zip(found, ctx.needs_input_grad, strict=True)
+        return tuple(final([g if needed else None for g, needed in pairs], x, weight, grad))

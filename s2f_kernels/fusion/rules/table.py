@@ -36,8 +36,8 @@ def _rearranged(func: Any, x: Any, *args: Any, **kwargs: Any) -> Node | None:
     return None
 
 
-def _cast(x: Any, dtype: Any) -> Node | None:
-    if not isinstance(x, Node):
+def _cast(x: Any, dtype: Any = None, *others: Any, **options: Any) -> Node | None:
+    if not isinstance(x, Node) or others or options:
         return None
     if dtype is x.dtype or (isinstance(dtype, torch.device) and dtype == x.device):
         return x

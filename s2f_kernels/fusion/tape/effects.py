@@ -3,11 +3,12 @@
 import functools
 from enum import Enum, auto
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from s2f_kernels._torch import is_operator
+from s2f_kernels._torch import inside_a_function, is_operator
 from s2f_kernels.fusion.tape.lazy import tensors_in
 
 
@@ -37,6 +38,14 @@ _OPERATORS = (
 )
 _WRITING_HOMES = "torch.nn.init", "torch.distributed"
 _WRITING = {"__setitem__", "__set__", *(f"__i{name}__" for name in _OPERATORS)}
+_REAL = Tensor, torch.nn.Parameter
+
+#: These hand out memory for good.
+SHARING = {
+    *(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage),
+    vars(Tensor)["__cuda_array_interface__"].__get__,
+}
+_shared: WeakSet[Any] = WeakSet()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -75,6 +84,24 @@ def written_by(effect: Effect, args: Any, kwargs: dict[str, Any]) -> list[Tensor
     return tensors_in([kwargs["out"]]) if "out" in kwargs else []
 
 
-def is_unwatched(x: Tensor) -> bool:
-    """Whether code that PyTorch cannot see may write to it, as NumPy may to memory it shares."""
-    return type(x) in (Tensor, torch.nn.Parameter) and not x.untyped_storage().resizable()
+def note_sharing(func: Any, x: Tensor) -> None:
+    is_for_a_kernel = func is Tensor.data_ptr and inside_a_function()
+    if type(x) in _REAL and not is_for_a_kernel:
+        _shared.add(x.untyped_storage())
+
+
+def note_output(x: Tensor, outputs: WeakSet[Any]) -> None:
+    if type(x) in _REAL:
+        outputs.add(x.untyped_storage())
+
+
+def is_unwatched(x: Tensor, outputs: WeakSet[Any]) -> bool:
+    """Whether code that PyTorch cannot see may write to it.
+
+    Memory that came from elsewhere, or that NumPy has seen, cannot be resized. Neither can our
+    kernels' large `outputs`, but a tape sees all that is done with those.
+    """
+    if type(x) not in _REAL:
+        return False
+    memory = x.untyped_storage()
+    return memory in _shared or not (memory.resizable() or memory in outputs)

@@ -1,4 +1,4 @@
-"""Runs one step, on our kernels if it is theirs."""
+"""Computes one piece, on our kernels if it is theirs."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from s2f_kernels.fusion.rules.layers import Residuals
 from s2f_kernels.fusion.rules.lfa import SPECTRAL_ENERGY, Spectrum
 from s2f_kernels.fusion.rules.planes import Index, picked
 from s2f_kernels.fusion.tape.nodes import Kind, Node
-from s2f_kernels.fusion.tape.runs import Found, Stem, Step
+from s2f_kernels.fusion.tape.pieces import Found, Piece, Stem
 from s2f_kernels.ops.batch_norm.reference import Norm
 from s2f_kernels.ops.fused_pass.layers import LOADED, POOLED, WRITTEN, Layer
 from s2f_kernels.ops.gate.reference import Gate
@@ -22,16 +22,16 @@ from s2f_kernels.ops.srm.op import srm
 from s2f_kernels.ops.srm_conv.op import srm_conv
 
 
-def run(step: Step) -> Tensor:
-    node = step.node
-    if step.layers:
-        return _run_layers(step)
-    if step.stem is not None:
-        weight, bias = picked(node.inputs[1], step.stem.channels, 1), node.inputs[2]
-        return srm_conv(_pixels(step.stem), weight, bias)
-    if step.is_energy:
+def launch(piece: Piece) -> Tensor:
+    node = piece.node
+    if piece.layers:
+        return _chain(piece)
+    if piece.stem is not None:
+        weight, bias = picked(node.inputs[1], piece.stem.channels, 1), node.inputs[2]
+        return srm_conv(_pixels(piece.stem), weight, bias)
+    if piece.is_energy:
         return _energy(node)
-    if step.is_srm:
+    if piece.is_srm:
         return srm(_planes(node.meaning)[:, None]).view(node.shape)
     inputs = [_value(x) for x in node.inputs]
     if node.kind is Kind.NORM and node.meaning.training:
@@ -54,19 +54,19 @@ def _pixels(stem: Stem) -> Tensor:
         return picked(_planes(stem.residuals.meaning), stem.planes).unflatten(0, stem.planes.shape)
 
 
-def _run_layers(step: Step) -> Tensor:
-    views = [_pixels(found.stem) for found in step.layers if found.stem]
+def _chain(piece: Piece) -> Tensor:
+    views = [_pixels(found.stem) for found in piece.layers if found.stem]
     layers = [
-        _layer(found, view, found is step.layers[-1]) for view, found in enumerate(step.layers)
+        _layer(found, view, found is piece.layers[-1]) for view, found in enumerate(piece.layers)
     ]
-    if step.join is not None and step.join.meaning == "difference":
+    if piece.join is not None and piece.join.meaning == "difference":
         layers[2] = layers[2].subtracting()
     if len(views) > 1:
         x = torch.stack(views, dim=1)
     else:
-        x = views[0][:, None] if views else _value(step.needs[0])
-    planar = step.node.meta.is_contiguous()
-    return fused_layers(layers, x, step.layers[0].conv.dtype, planar)
+        x = views[0][:, None] if views else _value(piece.needs[0])
+    planar = piece.node.meta.is_contiguous()
+    return fused_layers(layers, x, piece.layers[0].conv.dtype, planar)
 
 
 def _layer(found: Found, view: int, is_last: bool) -> Layer:
@@ -92,10 +92,10 @@ def _layer(found: Found, view: int, is_last: bool) -> Layer:
 
 def _gate(node: Node, batch: int, channels: int) -> Gate:
     gain, spectrum = node.meaning, node.meaning.spectrum
-    paper, scale, groups = gain.squash == "relu", gain.scale, channels // gain.run
-    mask = _bin_weights(spectrum, channels, gain.run if paper else None)
+    paper, scale, groups = gain.squash == "relu", gain.scale, channels // gain.span
+    mask = _bin_weights(spectrum, channels, gain.span if paper else None)
     if paper:
-        scale *= gain.run * mask[0].numel()  # the kernel divides by it
+        scale *= gain.span * mask[0].numel()  # the kernel divides by it
     if gain.factor is None:
         weight = mask.new_ones(groups)
     else:
@@ -106,19 +106,21 @@ def _gate(node: Node, batch: int, channels: int) -> Gate:
     return Gate(mask, weight.contiguous(), "paper" if paper else "release")
 
 
-def _bin_weights(spectrum: Spectrum, channels: int, run: int | None = None) -> Tensor:
-    """[G,H,W] for the shifted spectrum, where each serves `run` channels in turn."""
+def _bin_weights(spectrum: Spectrum, channels: int, span: int | None = None) -> Tensor:
+    """[G,H,W] for the shifted spectrum, where each serves `span` channels in turn."""
     factor, size = spectrum.factor, spectrum.source.shape[-2:]
     if factor is None:
-        shape = channels // (run or channels), *size
+        shape = channels // (span or channels), *size
         return torch.ones(shape, dtype=torch.float32, device=spectrum.source.device)
     index = factor.places.ravel()[:channels]
-    weights = picked(factor.tensor.reshape(-1, *size), index[:: run or _longest_run(index)]).float()
+    weights = picked(
+        factor.tensor.reshape(-1, *size), index[:: span or _longest_span(index)]
+    ).float()
     weights = weights.abs() if factor.absolute else weights
     return weights if factor.shifted else torch.fft.fftshift(weights, (-2, -1))
 
 
-def _longest_run(index: Index) -> int:
+def _longest_span(index: Index) -> int:
     return math.gcd(len(index), *(np.flatnonzero(np.diff(index)) + 1).tolist())
 
 
@@ -133,5 +135,5 @@ def _energy(node: Node) -> Tensor:
     weighted_energy = SPECTRAL_ENERGY if uses_kernel(planes) else weighted_magnitude
     with torch.autocast(node.device.type, enabled=False):
         energy = weighted_energy(planes, _bin_weights(spectrum, planes.shape[1]))
-    energy = energy.reshape(-1, gain.run).sum(1) if gain.run > 1 else energy
+    energy = energy.reshape(-1, gain.span).sum(1) if gain.span > 1 else energy
     return (energy * gain.scale).reshape(node.shape)

@@ -1,6 +1,6 @@
 """A call that has been put off: what it computes, from what, and how PyTorch would run it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -17,6 +17,7 @@ from s2f_kernels._torch import (
     without_dispatch_modes,
     without_torch_function,
 )
+from s2f_kernels.ops.fused_pass.op import _NoDerivative
 
 
 class Kind(Enum):
@@ -90,8 +91,8 @@ class Node:
     place: str = ""  # for the report
     uses: int = 0  # by other nodes
     requires_grad: bool = False
-    wanted: bool = False  # no fused run may skip it
-    skipped: bool = False  # a fused run went past it
+    wanted: bool = False  # no fused chain may skip it
+    skipped: bool = False  # a fused chain went past it
     revived: Flag = field(default_factory=Flag)  # and then it was needed
     lazy: Callable[[], Any] = nothing  # a weak reference to the tensor that stands for it
     history: Tensor | None = None  # leads a gradient into the lazy tensor's history
@@ -135,7 +136,7 @@ class Node:
                 )
 
     def recomputed(self) -> Tensor:
-        """Its value without a history, from stock PyTorch if a fused run skipped it."""
+        """Its value without a history, from stock PyTorch if a fused chain skipped it."""
         if self.data is None or version_of(self.data) != self.data_version:
             inputs = self.recomputed_inputs()
             with self.modes._replace(grad=False).restored():
@@ -169,6 +170,11 @@ def update_statistics(running: tuple[Tensor, ...], batch: list[Tensor], momentum
     versioned = tuple(x for x in running if not x.is_inference())
     with keeping_versions(versioned):
         foreach_lerp_(running, batch, momentum)
+
+
+def final(gradients: Sequence[Any], *sources: Any) -> Sequence[Any]:
+    """Under `create_graph` they can be used, but differentiating them raises an error."""
+    return _NoDerivative.apply(gradients, *sources) if torch.is_grad_enabled() else gradients
 
 
 def unrecorded() -> AbstractContextManager[Any]:

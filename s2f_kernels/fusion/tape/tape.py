@@ -29,17 +29,29 @@ from s2f_kernels._torch import (
 )
 from s2f_kernels.fusion.rules.synchronised import shared_batch_norm
 from s2f_kernels.fusion.rules.table import OPENERS, RULES, Rule
-from s2f_kernels.fusion.tape import launching as kernels
-from s2f_kernels.fusion.tape.effects import Effect, effect_of, is_unwatched, written_by
+from s2f_kernels.fusion.tape.effects import (
+    SHARING,
+    Effect,
+    effect_of,
+    is_unwatched,
+    note_output,
+    note_sharing,
+    written_by,
+)
+from s2f_kernels.fusion.tape.launching import launch
 from s2f_kernels.fusion.tape.lazy import (
-    OWN_FIELDS,
     Detour,
     Lazy,
+    data_of,
     follow,
+    is_empty,
+    make_real_in,
     replaced,
     reroot,
     stand_in,
+    stays,
     tensors_in,
+    usable,
 )
 from s2f_kernels.fusion.tape.nodes import (
     Kind,
@@ -49,7 +61,7 @@ from s2f_kernels.fusion.tape.nodes import (
     laid_out,
     update_statistics,
 )
-from s2f_kernels.fusion.tape.runs import Step, steps_for
+from s2f_kernels.fusion.tape.pieces import Piece, pieces_for
 from s2f_kernels.ops.dispatch import serves, uncompiled
 from s2f_kernels.ops.fused_pass.traced import is_traced
 
@@ -60,7 +72,7 @@ _PLAIN_TYPES = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
 class Lessons:
     """The keys of nodes that earlier calls needed after all. They change the speed alone."""
 
-    wanted: set[int] = field(default_factory=set)  # a fused run had skipped it
+    wanted: set[int] = field(default_factory=set)  # a fused chain had skipped it
     at_once: set[int] = field(default_factory=set)  # it went where we are not asked for it
 
 
@@ -73,17 +85,18 @@ class Tape(TorchFunctionMode):
         self.calls = self.candidates = 0  # all that it has seen, and those that have a rule
         self.nodes: list[weakref.ref[Node]] = []
         self.updates: list[Node] = []  # BatchNorms that have yet to change their statistics
-        self.shared: list[Node] = []  # those that have yet to talk to other processes
         self.updated: set[int] = set()  # the memory of those
+        self.shared: list[Node] = []  # BatchNorms that have yet to talk to other processes
         self.read: set[int] = set()  # the memory of the nodes' real inputs
+        self.outputs: weakref.WeakSet[Any] = weakref.WeakSet()  # the pieces' storages
         self.hooks, self.in_inference = saved_tensor_hooks(), torch.is_inference_mode_enabled()
         self.in_function = inside_a_function()
         self.stream: Any = None
 
-    def note_step(self, step: Step) -> None:
+    def note_piece(self, piece: Piece) -> None:
         """For subclasses."""
 
-    def note_miss(self, reason: str) -> None:
+    def note_miss(self, func: Any, miss: Exception) -> None:
         """For subclasses."""
 
     def place(self) -> str:
@@ -96,21 +109,21 @@ class Tape(TorchFunctionMode):
         self.calls += 1
         rule = RULES.get(func)
         self.candidates += rule is not None
-        if not self.nodes and rule not in OPENERS and Lazy not in types:
+        if not self.nodes and rule not in OPENERS and Lazy not in types and func not in SHARING:
             return func(*args, **kwargs or {})
-        return self.run(func, args, kwargs or {}, rule)
+        return self.handle(func, args, kwargs or {}, rule)
 
     @uncompiled
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any], rule: Rule | None = None) -> Any:
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any], rule: Rule | None = None) -> Any:
         """Puts a call off, or makes it on real tensors once all that it could disturb is done."""
         effect = effect_of(func)
         with without_torch_function():
-            if args and type(args[0]) is Lazy and _is_foretold(effect, args[0].node):
+            if args and type(args[0]) is Lazy and _is_foretold(effect, args[0].s2f_node):
                 return func(usable(args[0]), *args[1:], **kwargs)
             tensors = tensors_in((args, kwargs))
             lazies = [x for x in tensors if type(x) is Lazy]
             may_match = rule is not None and (lazies or (tensors and rule in OPENERS))
-            if may_match and (result := self._put_off(rule, args, kwargs, tensors)) is not None:
+            if may_match and (result := self._put_off(func, args, kwargs, tensors)) is not None:
                 return result
             if func is shared_batch_norm:
                 self._compute([])  # all processes must exchange their sums in the model's order
@@ -120,30 +133,29 @@ class Tape(TorchFunctionMode):
                 self._update_statistics_in(tensors)
             if lazies:
                 self.settle(lazies)
-                args, kwargs = replaced(
-                    (args, kwargs), _data if effect is Effect.EXPOSES else usable
-                )
+                real = data_of if effect is Effect.EXPOSES else usable
+                args, kwargs = replaced((args, kwargs), real)
             if written := written_by(effect, args, kwargs):
                 self.before_writing(written)
-        if lazies and (
-            any(x.stays for x in lazies) or Lazy in map(type, tensors_in((args, kwargs)))
-        ):
+            if func in SHARING:
+                note_sharing(func, args[0])
+        if lazies and Lazy in map(type, (*filter(stays, lazies), *tensors_in((args, kwargs)))):
             with without_subclass_functions():
                 return func(*args, **kwargs)
         result = func(*args, **kwargs)
         if written and torch.is_grad_enabled():
             self._after_writing(lazies)
         # A call that returns its argument, as one in place does, must return that very object.
-        return lazies[0] if lazies and result is lazies[0].actual is not None else result
+        return lazies[0] if lazies and result is lazies[0].s2f_actual is not None else result
 
-    def _put_off(self, rule: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Tensor | None:
+    def _put_off(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Tensor | None:
         """The call's lazy result, or None if PyTorch must run it now."""
-        node = self._recognised(rule, args, kwargs, tensors)
+        node = self._recognised(func, args, kwargs, tensors)
         if node is None or node.is_held:  # a call that changes nothing gives its input's node
             return None if node is None else node.lazy()
-        if any(map(is_unwatched, _updated_by(node))):
+        if any(is_unwatched(x, self.outputs) for x in _updated_by(node)):
             return None
-        if unwatched := [x for x in node.real_inputs if is_unwatched(x)]:
+        if unwatched := [x for x in node.real_inputs if is_unwatched(x, self.outputs)]:
             # A copy differs only where PyTorch would keep the memory for its backward pass. For a
             # weight that is worth it, since one look through NumPy marks it for good.
             is_kept = node.modes.grad and node.has_history
@@ -151,13 +163,13 @@ class Tape(TorchFunctionMode):
                 return None
             copies = {id(x): x.clone() for x in unwatched}
             args, kwargs = replaced((args, kwargs), lambda x: copies.get(id(usable(x)), x), Tensor)
-            if (node := self._recognised(rule, args, kwargs, tensors)) is None:
+            if (node := self._recognised(func, args, kwargs, tensors)) is None:
                 return None
         self._update_statistics_in(node.real_inputs)
         if statistics := _updated_by(node):
             self.before_writing(statistics)
         if _talks(node) and not {*self.shared} <= {*ancestry(node)}:
-            self._compute([])  # a fused run could take its branches in another order
+            self._compute([])  # a fused chain could take its branches in another order
         for parent in node.parents:
             loses_history = parent.requires_grad and not node.modes.grad
             if parent.value is not None or parent.skipped or loses_history:
@@ -168,21 +180,19 @@ class Tape(TorchFunctionMode):
             self.settle([lazy])
         return usable(lazy)
 
-    def _recognised(self, rule: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Node | None:
+    def _recognised(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Node | None:
         if not self._may_put_off(device := tensors[0].device):
             return None
         for x in tensors:
             if not (self._is_pending(x) or _is_plain(usable(x), device)):
                 return None
         args, kwargs = replaced(
-            (args, kwargs), lambda x: x.node if self._is_pending(x) else usable(x)
+            (args, kwargs), lambda x: x.s2f_node if self._is_pending(x) else usable(x)
         )
         try:
-            return rule(*args, **kwargs)
-        except NearMiss as miss:
-            self.note_miss(str(miss))
-        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError):
-            pass  # a spelling that we do not know, or a mistake that PyTorch will name
+            return RULES[func](*args, **kwargs)
+        except (NearMiss, TypeError, ValueError, LookupError, AttributeError, RuntimeError) as miss:
+            self.note_miss(func, miss)  # PyTorch knows more spellings, and names any mistake
         return None
 
     def _record(self, node: Node) -> None:
@@ -201,12 +211,7 @@ class Tape(TorchFunctionMode):
             self.updated.update(map(memory_of, statistics))
 
     def _is_pending(self, x: Tensor) -> bool:
-        return (
-            type(x) is Lazy
-            and x.tape is self
-            and x.actual is None
-            and not (x.stays or x.node.skipped)
-        )
+        return type(x) is Lazy and x.s2f_tape is self and is_empty(x) and not x.s2f_node.skipped
 
     def _may_put_off(self, device: torch.device) -> bool:
         """Not inside a checkpoint, which runs its part again without us."""
@@ -223,24 +228,27 @@ class Tape(TorchFunctionMode):
         """Gives each lazy tensor a real one, or data of its own if it must stay."""
         is_unasked = (is_unasked or inside_a_function()) and not torch.compiler.is_exporting()
         for lazy in lazies:
-            if lazy.tape is not self:
-                lazy.tape.settle([lazy], is_unasked)
-        lazies = [lazy for lazy in lazies if lazy.tape is self]
-        if pending := [lazy.node for lazy in lazies if self._is_pending(lazy)]:
+            if lazy.s2f_tape is not self:
+                lazy.s2f_tape.settle([lazy], is_unasked)
+        lazies = [lazy for lazy in lazies if lazy.s2f_tape is self]
+        if pending := [lazy.s2f_node for lazy in lazies if self._is_pending(lazy)]:
             self._compute(pending)
         for lazy in lazies:
-            node = lazy.node
-            if lazy.actual is None and not lazy.stays:
+            node = lazy.s2f_node
+            if is_empty(lazy):
                 self.lessons.wanted.add(node.key)
                 node.revived.is_set = True
                 with self._as_at_the_start():
                     data = node.recomputed()
                 self.read.add(memory_of(data))
-                lazy.actual, lazy.kept = (None, data) if lazy.requires_grad else (data, None)
-            if is_unasked and lazy.requires_grad and lazy.actual is not None:
+                if lazy.requires_grad:
+                    lazy.s2f_kept = data
+                else:
+                    lazy.s2f_actual = data
+            if is_unasked and lazy.requires_grad and lazy.s2f_actual is not None:
                 self.lessons.at_once.add(node.key)
-                lazy.kept = lazy.actual.detach()
-                lazy.actual = None
+                lazy.s2f_kept = lazy.s2f_actual.detach()
+                lazy.s2f_actual = None
 
     @uncompiled
     def data_for_dispatch(self, lazy: Lazy, is_written: bool) -> Tensor:
@@ -248,7 +256,7 @@ class Tape(TorchFunctionMode):
             self.settle([lazy], is_unasked=True)
             if is_written:
                 self.before_writing([lazy])
-            return _data(lazy)
+            return data_of(lazy)
 
     def _compute(self, wanted: list[Node]) -> None:
         """Also all that follows a BatchNorm in training, so that statistics change in order."""
@@ -262,41 +270,43 @@ class Tape(TorchFunctionMode):
         for node in wanted:
             node.wanted = True
         used = {parent for node in pending for parent in node.parents}
-        steps = steps_for(
+        pieces = pieces_for(
             wanted + [node for node in pending if node in updating and node not in used]
         )
         with self._as_at_the_start(), _statistics_in_order(self.updates):
             self.updates, self.shared, self.updated = [], [], set()
-            steps.reverse()
+            pieces.reverse()
             del pending, updating, used  # so that each value goes with its last user
-            while steps:
-                self._run_step(steps.pop())
+            while pieces:
+                self._launch(pieces.pop())
 
-    def _run_step(self, step: Step) -> None:
-        node, lazy = step.node, step.node.lazy()
-        self.note_step(step)
-        for part in (node, *step.skipped):
+    def _launch(self, piece: Piece) -> None:
+        node, lazy = piece.node, piece.node.lazy()
+        self.note_piece(piece)
+        for part in (node, *piece.skipped):
             part.check_inputs()
-        held = [part for part in step.skipped if part.requires_grad and part.is_held]
+        held = [part for part in piece.skipped if part.requires_grad and part.is_held]
         with node.modes.restored():
-            value = kernels.run(step)
+            value = launch(piece)
             if node.kind is not Kind.SPECTRUM:  # whose strides we do not foretell
                 value = laid_out(value, node.meta)
-            # A ReLU's gradient follows its output, and `.data` can change that. Ours would not.
-            ends_in_relu = step.layers and node.kind is Kind.CLAMP and node.requires_grad
-            if watched := held + [node] * bool(ends_in_relu and not is_traced(value)):
-                if any(isinstance(x, Node) for x in step.needs):
-                    reroot([*step.skipped, node])
+            may_detour = piece.is_ours and node.requires_grad and not is_traced(value)
+            if held or may_detour:
+                # A ReLU's gradient follows its output, and `.data` can change that. Ours would not.
+                watched = held + [node] * (may_detour and node.kind is Kind.CLAMP)
+                if any(isinstance(x, Node) for x in piece.needs):
+                    reroot([*piece.skipped, node])
                 value = Detour.apply(value, node.history, watched)
             if lazy is not None:
-                lazy.actual = value
+                lazy.s2f_actual = value
                 if value.requires_grad:
                     follow(lazy, value)
         node.value, node.history = value, None
         node.keep(value)
         self.read.add(memory_of(value))
-        for part in step.skipped:
-            is_shareable = part.kind is Kind.RESIDUALS or not step.layers
+        note_output(value, self.outputs)
+        for part in piece.skipped:
+            is_shareable = part.kind is Kind.RESIDUALS or not piece.layers
             part.skipped = part.value is None and (part in held or not is_shareable)
         if not node.requires_grad:  # nothing will run it again, so its inputs may go
             node.inputs, node.versions, node.parents = [], [], []
@@ -336,7 +346,7 @@ class Tape(TorchFunctionMode):
 
     def before_writing(self, tensors: list[Tensor]) -> None:
         """Whatever could still be asked for is computed from the values that are about to go."""
-        memory = {memory_of(_data(x) if type(x) is Lazy else x) for x in tensors}
+        memory = {memory_of(data_of(x)) for x in tensors}
         if memory.isdisjoint(self.read):
             return
 
@@ -351,17 +361,17 @@ class Tape(TorchFunctionMode):
                 node.revived.is_set = True
         if any(map(reads_it, self.updates)):
             self._compute([])
-        self.settle(
-            [x for x in self._held() if x.actual is None and not x.stays and reads_it(x.node)]
-        )
+        self.settle([x for x in self._held() if is_empty(x) and reads_it(x.s2f_node)])
 
     def _after_writing(self, lazies: list[Lazy]) -> None:
         """A change in place gives a real tensor a new history, through a view of it too."""
         with without_torch_function():
-            others = [x for x in self._held() if version_of(x.actual) != x.node.data_version]
+            others = [
+                x for x in self._held() if version_of(x.s2f_actual) != x.s2f_node.data_version
+            ]
             for lazy in (*lazies, *others):
-                if lazy.actual is not None and lazy.actual.requires_grad:
-                    follow(lazy, lazy.actual)
+                if lazy.s2f_actual is not None and lazy.s2f_actual.requires_grad:
+                    follow(lazy, lazy.s2f_actual)
 
     def watch(self, forward: Callable[[], Any], owners: Iterable[Any] = ()) -> Any:
         """The result of `forward`, with real tensors in it and in the owners' attributes."""
@@ -372,9 +382,7 @@ class Tape(TorchFunctionMode):
         finally:  # after an exception too, since the model may have kept a feature
             self._close(held := self._held())
             for owner in (*owners, result) if held else ():
-                for name, value in list(getattr(owner, "__dict__", {}).items()):
-                    if type(value) is Lazy:
-                        vars(owner)[name] = usable(value)
+                make_real_in(getattr(owner, "__dict__", {}))
         has_lazies = held and Lazy in map(type, tree_leaves(result))
         return tree_map_only(Lazy, usable, result) if has_lazies else result
 
@@ -390,20 +398,6 @@ class Tape(TorchFunctionMode):
                     # Autograd's graph holds the node, and no cycle may remain.
                     node.value, node.history, node.skipped = None, None, True
                 self.nodes, self.read = [], set()
-
-
-def usable(x: Tensor) -> Tensor:
-    if type(x) is not Lazy or x.actual is None:
-        return x
-    if added := vars(x).keys() - OWN_FIELDS:  # by the model's code
-        vars(x.actual).update({name: vars(x)[name] for name in added})
-    return x.actual
-
-
-def _data(lazy: Lazy) -> Tensor:
-    data = lazy.kept if lazy.actual is None else lazy.actual
-    assert data is not None
-    return data
 
 
 def _is_foretold(effect: Effect, node: Node) -> bool:
@@ -433,7 +427,7 @@ def _updated_by(node: Node) -> list[Tensor]:
 
 @contextmanager
 def _statistics_in_order(norms: list[Node]) -> Iterator[None]:
-    """Fused runs may reorder the calls of one BatchNorm. Each gets statistics of its own."""
+    """Fused chains may reorder the calls of one BatchNorm. Each gets statistics of its own."""
     calls = Counter(memory_of(x) for norm in norms for x in _updated_by(norm))
     later: list[tuple[Any, list[Tensor]]] = []
     for norm in norms:

@@ -3,9 +3,11 @@
 import copy
 import dataclasses
 import pickle
+from functools import partial
 from types import MethodType
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from examples.edited_models import EDITS
 from examples.public_models import Attention, HighPass, PatchCraft, Release, block, residuals
+from s2f_kernels.cases import relative_error
 from s2f_kernels.fusion import watching
 from s2f_kernels.fusion.tape.lazy import Lazy
 from s2f_kernels.reference import SRM_WEIGHT
@@ -156,6 +159,26 @@ def before_the_relu(stage, x):
     return y
 
 
+def pruned_through_data(stage, x):
+    y = stage[:3](x)
+    y.data[:, ::2] = 0
+    return stage[3:](y)
+
+
+def tiles_in_numpy(stage, x):
+    buffer, results = np.empty(x.shape, np.float32), []
+    for scale in (1, -2):
+        buffer[:] = scale * x.detach().numpy()
+        results.append(stage[:3](torch.from_numpy(buffer)).detach())
+    return stage(x) + results[0] - results[1]
+
+
+def labelled(stage, x):
+    y = stage[:3](x)
+    y.node, y.tape, y.actual, y.kept = 1, 2, 3, 4
+    return stage[3:](y) * (y.node + y.tape + y.actual) / y.kept
+
+
 DETOURS = {
     "skip": lambda stage, x: stage(x) + x,
     "skip in place": lambda stage, x: stage[:5](x).add_(x).relu_(),
@@ -195,6 +218,9 @@ DETOURS = {
             inner_gradient,
             late_tensor_hook,
             before_the_relu,
+            pruned_through_data,
+            tiles_in_numpy,
+            labelled,
         )
     },
 }
@@ -262,6 +288,31 @@ def apply(model, place, edit):
         stage[LAYERS[edit][0]] = LAYERS[edit][1]()
 
 
+def with_a_required_keyword(base):
+    class Registered(base):
+        def __init_subclass__(cls, *, name):
+            cls.name = name
+
+    class Model(Registered, name="mine"):
+        pass
+
+    return Model
+
+
+def with_old_style_super(base):
+    class Model(base):
+        def forward(self, x):
+            return 2 * super(self.__class__, self).forward(x)
+
+        def train(self, mode=True):
+            return super(type(self), self).train(mode)
+
+    return Model
+
+
+CLASSES = [lambda base: base, with_a_required_keyword, with_old_style_super]
+
+
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @settings(max_examples=30)
 @given(
@@ -271,8 +322,11 @@ def apply(model, place, edit):
     st.booleans(),
     st.booleans(),
     st.integers(24, 40),
+    st.sampled_from(CLASSES),
 )
-def test_random_edits_before_and_after_fusing(is_release, before, after, training, with_grad, size):
+def test_random_edits_before_and_after_fusing(
+    is_release, before, after, training, with_grad, size, derive
+):
     # These count on a BatchNorm, which another edit may replace.
     before, after = (
         [e for e in edits if e[1] not in ("steps", "statistics read")] for edits in (before, after)
@@ -280,7 +334,8 @@ def test_random_edits_before_and_after_fusing(is_release, before, after, trainin
     models = []
     for _ in range(2):
         torch.manual_seed(size)
-        models.append((release(size) if is_release else PatchCraft()).train(training))
+        model = lively(derive(Release)(size), size) if is_release else derive(PatchCraft)()
+        models.append(model.train(training))
     for turn, edits in enumerate((before, after)):
         for model in models:
             for edit in edits:
@@ -288,6 +343,58 @@ def test_random_edits_before_and_after_fusing(is_release, before, after, trainin
         x = views(2, size if is_release else size + 3 * turn)
         with torch.set_grad_enabled(with_grad), mock.patch.dict(SWITCH, on=bool(turn)):
             assert_same_calls(models[0], fuse(models[1]), x, calls=1 + turn, seed=size)
+
+
+def vectorised_jacobian(model, speed_up, x):
+    return torch.autograd.functional.jacobian(speed_up(model), x, vectorize=True)
+
+
+def gradient_at_a_kept_feature(model, speed_up, x):
+    def forward(stem, x):
+        stem.feature = nn.Sequential.forward(stem, x)
+        return stem.feature
+
+    model.rich_fexture.forward = MethodType(forward, model.rich_fexture)
+    logits = speed_up(model)(x)
+    return torch.autograd.grad(logits.sum(), model.rich_fexture.feature, create_graph=True)[0]
+
+
+def with_accelerate(fused_first, model, speed_up, x):
+    accelerate = pytest.importorskip("accelerate")
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    prepare = accelerator.prepare
+    model = prepare(speed_up(model)) if fused_first else speed_up(prepare(model))
+    accelerator.backward((logits := model(x)).sum())
+    assert logits.dtype == torch.float32
+    assert ("stem" in steps_of(model, x)) == (speed_up is fuse)
+    bare = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    assert ("stem" in steps_of(bare, x)) == (speed_up is fuse)
+    return torch.cat([logits, bare(x)])
+
+
+USES = {
+    "jacobian": vectorised_jacobian,
+    "create_graph": gradient_at_a_kept_feature,
+    "accelerate after fuse": partial(with_accelerate, True),
+    "accelerate before fuse": partial(with_accelerate, False),
+}
+# PyTorch refuses these in one of the uses, or another edit may take their BatchNorm away.
+UNFIT = "reentrant", "tiles_in_numpy", "steps", "statistics read"
+
+
+@pytest.mark.parametrize("use", USES)
+@settings(max_examples=4)
+@given(st.lists(EDIT.filter(lambda e: e[1] not in UNFIT), max_size=2), st.sampled_from(CLASSES))
+def test_random_edits_in_other_uses(use, edits, derive):
+    results = []
+    for speed_up in (fuse, lambda model: model):
+        torch.manual_seed(0)
+        model = lively(derive(Release)(24), 24).eval()
+        for edit in edits:
+            apply(model, *edit)
+        results.append(USES[use](model, speed_up, views(2, 24)))
+    assert results[0].requires_grad == results[1].requires_grad
+    assert relative_error(*results) < 2e-2
 
 
 def test_a_global_switch_a_step_count_and_a_method_patched_on_the_class(monkeypatch):
@@ -523,7 +630,7 @@ def test_the_report_names_a_near_miss_and_changes_nothing(edit, reason):
     assert_same_calls(plain, fused, x, calls=1)
     edit(plain), edit(fused)
     drawn, before = torch.get_rng_state(), copy.deepcopy(fused)
-    assert reason in str(fusion_report(fused, x)).partition("Left to PyTorch")[2]
+    assert reason in "\n".join(fusion_report(fused, x).near_misses)
     assert torch.equal(torch.get_rng_state(), drawn)
     assert_same_state(fused, before)
     assert_same_calls(plain, fused, x, calls=1)

@@ -1,10 +1,14 @@
 """What works after `fuse`."""
 
+import abc
 import contextlib
 import copy
+import functools
 import gc
+import inspect
 import io
 import pickle
+import pickletools
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+import s2f_kernels
 from examples.public_models import PatchCraft, Release, block
 from s2f_kernels.cases import relative_error
 from s2f_kernels.fusion.tape.nodes import Node
@@ -138,6 +143,63 @@ def test_a_copy_is_fused_and_on_its_own(pair, clone):
         parameter.data.zero_()
     assert_same_step(plain, twin)
     assert runs_fused(twin, random_views())
+
+
+@pytest.mark.parametrize("speed_up", [s2f_kernels.fuse, fuse])
+def test_a_pickle_names_only_what_is_a_stored_format(speed_up):
+    model = speed_up(release())
+    model.forward = functools.partial(Release.forward, model)
+    model(torch.randn(2, 2, 3, 32, 32))
+    stored = pickle.dumps(model, protocol=2)
+    names = {name for op, name, _ in pickletools.genops(stored) if op.name == "GLOBAL"}
+    ours = {"s2f_kernels.fusion.fuse new_fused"}
+    ours |= {"s2fnet.models.pixels with_pixels"} if speed_up is fuse else set()
+    assert {name for name in names if name.startswith("s2f")} == ours
+    assert runs_fused(pickle.loads(stored), torch.randn(2, 2, 3, 32, 32))
+
+
+def test_only_s2fnet_s_fuse_knows_the_public_models():
+    model = s2f_kernels.fuse(release())
+    with pytest.raises(RuntimeError, match=r"unsigned char|Byte"):
+        model(random_views())
+    assert runs_fused(fuse(model), random_views())
+    assert runs_fused(s2f_kernels.fuse(model), random_views())
+
+
+def test_the_model_s_code_sees_its_own_class():
+    made = []
+
+    class Registry(abc.ABCMeta):
+        def __init__(cls, name, *_):
+            made.append(name)
+
+    class Counting(Release, metaclass=Registry):
+        __slots__ = ("slot",)
+        calls = 0
+
+        def forward(self, x):
+            type(self).calls += 1
+            return super().forward(x)
+
+    model = Counting(32)
+    before = repr(model), inspect.getsource(type(model)), inspect.signature(model.forward)
+    assert runs_fused(fuse(model), random_views())
+    assert (repr(model), inspect.getsource(type(model)), inspect.signature(model.forward)) == before
+    assert (Counting.calls, made) == (1, ["Counting"])
+    assert pickle.loads(pickle.dumps(type(fuse(release())))) is Release
+
+
+def test_modules_that_change_or_derive_their_own_class():
+    x = torch.randn(2, 32, 12, 12)
+    graph = fuse(torch.fx.symbolic_trace(plain := block(32, 1).eval()))
+    torch.testing.assert_close(copy.deepcopy(graph)(x), plain(x))
+    with pytest.warns(UserWarning, match="found nothing"):
+        conv = fuse(nn.LazyConv2d(4, 3))
+    expected = conv(x)
+    nn.utils.parametrizations.weight_norm(fuse(conv))
+    with pytest.warns(UserWarning, match="found nothing"):
+        torch.testing.assert_close(conv(x), expected)
+    assert "weight" not in vars(nn.Conv2d)
 
 
 def test_a_data_parallel_replica_uses_its_own_tensors(pair):

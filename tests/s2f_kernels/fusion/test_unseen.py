@@ -1,5 +1,9 @@
 """A fused model gives the unfused result where its code acts behind PyTorch's back."""
 
+import ctypes
+from functools import partial
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from s2f_kernels.cases import relative_error
+from s2f_kernels.ops import spare
 from s2f_kernels.reference import SRM_WEIGHT
 from tests.s2f_kernels.fusion.fusing import assert_same_calls, steps_of, with_twin
 
@@ -143,13 +149,103 @@ def test_a_feature_that_is_kept_before_an_exception(training):
         torch.testing.assert_close(ours + 0, theirs, rtol=1e-4, atol=1e-4)
 
 
+def through_dlpack(tile):
+    array = np.from_dlpack(tile)
+    return lambda source: np.copyto(array, source.numpy())
+
+
+def through_its_address(tile):
+    address = tile.data_ptr()
+    return lambda source: ctypes.memmove(address, source.numpy().ctypes.data, source.nbytes)
+
+
+def through_its_storage(tile):
+    storage = tile.untyped_storage()
+    return lambda source: storage.copy_(source.untyped_storage())
+
+
+@pytest.mark.parametrize("writer", [through_dlpack, through_its_address, through_its_storage])
+def test_other_ways_to_refill_a_tile_that_the_first_call_makes(writer):
+    def body(model, x):
+        if not hasattr(model, "tile"):
+            model.tile = torch.empty_like(x)
+            model.write = writer(model.tile)
+        return [(model.write(x**power), model.stem(model.tile))[1] for power in (1, 2, 3)]
+
+    with torch.no_grad():
+        assert_same_calls(*with_twin(Layers(body).eval()), planes())
+
+
+@pytest.mark.parametrize("is_refilled", [False, True])
+def test_a_large_output_of_ours_counts_as_shared_only_once_it_is(is_refilled):
+    """Its memory cannot be resized, as NumPy's cannot."""
+
+    def body(model, x):
+        model.size = (y := model.stem(x)).sum()
+        array = y.numpy() if is_refilled else np.empty(1)
+        z = model.second(y)
+        array[:] = 0
+        return z
+
+    plain, fused = with_twin(Layers(body))
+    with mock.patch.object(spare, "_LEAST_BYTES", 0), torch.set_grad_enabled(not is_refilled):
+        assert_same_calls(plain, fused, planes())
+        assert "norm_conv" in steps_of(fused, planes())
+
+
 @pytest.mark.parametrize("computed", [False, True])
-def test_an_attribute_on_a_layers_output(computed):
+@pytest.mark.parametrize("name", ["scale", "node", "tape", "actual", "kept", "stays"])
+def test_an_attribute_on_a_layers_output(name, computed):
     def body(model, x):
         y = model.stem(x)
+        assert not hasattr(y, name)
+        setattr(y, name, 4)
+        y.spare = 1
         model.size = y.sum() if computed else None
-        y.scale = 8
+        setattr(y, name, 2 * getattr(y, name))
+        del y.spare
         return y
 
     for model in with_twin(Layers(body)):
-        assert vars(model(planes())) == {"scale": 8}
+        assert vars(model(planes())) == {name: 8}
+
+
+def test_features_in_lists_dicts_and_buffers_are_plain_tensors_afterwards():
+    def body(model, x):
+        model.listed, model.named = [y := model.stem(x)], {"y": y}
+        model.register_buffer("last", y)
+        return model.second(y)
+
+    _, fused = with_twin(Layers(body))
+    fused(planes())
+    assert fused.listed[0] is fused.named["y"] is fused.last
+    assert type(fused.last) is torch.Tensor
+
+
+@pytest.mark.parametrize("depth", range(4))
+def test_a_vectorised_jacobian_wherever_the_fused_part_ends(depth):
+    def body(model, x):
+        y = model.first[:depth](F.conv2d(x, model.bank, padding=2))
+        return y.square().mean((1, 2, 3))
+
+    def by_vmap(model, x):
+        y = model(x.requires_grad_())
+        return torch.vmap(lambda row: torch.autograd.grad(y, x, row)[0])(torch.eye(2))
+
+    models, x = with_twin(Layers(body).eval()), planes()
+    for jacobian in (partial(torch.autograd.functional.jacobian, vectorize=True), by_vmap):
+        assert relative_error(*(jacobian(model, x) for model in models)) < 1e-4
+
+
+def test_a_gradient_through_a_kept_feature_has_no_silent_second_derivative():
+    def body(model, x):
+        model.feature = y = model.stem(x)
+        return model.second(y).sum() + y.square().sum()
+
+    _, fused = with_twin(Layers(body))
+    for _ in range(2):
+        loss = fused(planes())
+        (gradient,) = torch.autograd.grad(loss, fused.feature, create_graph=True)
+        for source in (fused.feature, fused.first[0].weight, fused.second[0].weight):
+            with pytest.raises(RuntimeError, match="for second derivatives use"):
+                torch.autograd.grad(gradient.square().sum(), source, retain_graph=True)

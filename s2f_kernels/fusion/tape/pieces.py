@@ -1,4 +1,4 @@
-"""Cuts the calls that have been put off into steps: fused runs, and single calls of PyTorch's."""
+"""Cuts the calls that were put off into pieces: fused chains, and single calls of PyTorch's."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ class Found(NamedTuple):
 
 
 @dataclass
-class Step:
+class Piece:
     """Computes `node`. With no `skipped` nodes and no stem, it is that node's own call."""
 
     node: Node
@@ -57,34 +57,43 @@ class Step:
     def is_energy(self) -> bool:
         return self.node.kind is Kind.ENERGY and bool(self.skipped)
 
+    @property
+    def filters(self) -> bool:
+        """Whether it has SRM or the spectrum, on which our kernels gain most."""
+        return bool(self.stem or self.is_srm or self.is_energy or any(x.stem for x in self.layers))
 
-def steps_for(roots: list[Node]) -> list[Step]:
+    @property
+    def is_ours(self) -> bool:
+        return bool(self.layers) or self.filters
+
+
+def pieces_for(roots: list[Node]) -> list[Piece]:
     """In the order in which the model made its calls."""
     while True:
-        steps: dict[Node, Step] = {}
+        pieces: dict[Node, Piece] = {}
         waiting = list(roots)
         while waiting:
             node = waiting.pop()
-            if isinstance(node, Node) and node.value is None and node not in steps:
-                steps[node] = _step_for(node)
-                waiting += steps[node].needs
-        unsafe = [node for step in steps.values() for node in _unsafe_to_skip(step, steps)]
+            if isinstance(node, Node) and node.value is None and node not in pieces:
+                pieces[node] = _piece_for(node)
+                waiting += pieces[node].needs
+        unsafe = [node for piece in pieces.values() for node in _unsafe_to_skip(piece, pieces)]
         if not unsafe:
-            return sorted(steps.values(), key=lambda step: step.node.key)
+            return sorted(pieces.values(), key=lambda piece: piece.node.key)
         for node in unsafe:
             node.wanted = True
 
 
-def _unsafe_to_skip(step: Step, steps: dict[Node, Step]) -> Iterator[Node]:
+def _unsafe_to_skip(piece: Piece, pieces: dict[Node, Piece]) -> Iterator[Node]:
     """Of the tensors that the model holds, those that must not be made up later on their own."""
-    held = [node for node in step.skipped if node.is_held]
-    bases = Counter(map(_base_of, (step.node, *held)))
+    held = [node for node in piece.skipped if node.is_held]
+    bases = Counter(map(_base_of, (piece.node, *held)))
     for node in held:
         shares_memory = bases[_base_of(node)] > 1
-        if shares_memory and (node.requires_grad or _base_of(node) is _base_of(step.node)):
+        if shares_memory and (node.requires_grad or _base_of(node) is _base_of(piece.node)):
             yield node
-        elif node.requires_grad and (node in steps or _base_of(node) in steps):
-            yield node  # its gradient would miss this step's share
+        elif node.requires_grad and (node in pieces or _base_of(node) in pieces):
+            yield node  # its gradient would miss this piece's share
 
 
 def _base_of(node: Node) -> Node:
@@ -93,33 +102,33 @@ def _base_of(node: Node) -> Node:
     return node
 
 
-def _step_for(node: Node) -> Step:
+def _piece_for(node: Node) -> Piece:
     try:
         if node.kind is Kind.ENERGY:
             source = node.meaning.spectrum.source
             skipped = ancestry(node, stop=source)[1:]
             _require_shareable(node, skipped, "the spectrum", source)
-            return Step(node, [source], skipped)
+            return Piece(node, [source], skipped)
         if node.kind is Kind.CONV and (stem := _stem_of(node)):
-            return Step(node, [], stem.skipped, stem=stem)
+            return Piece(node, [], stem.skipped, stem=stem)
         if node.kind in (Kind.NORM, Kind.CLAMP, Kind.GATED, Kind.POOL, Kind.VIEW):
-            return _run_to(node)
+            return _chain_to(node)
     except NearMiss as miss:
-        return Step(node, node.parents, why_not=str(miss))
+        return Piece(node, node.parents, why_not=str(miss))
     lone = "no BatchNorm alone follows a 3×3 conv" if node.kind is Kind.CONV else ""
     if node.kind is Kind.SPECTRUM and not node.uses:
         lone = "a spectrum is used for something other than its masked magnitude's sum"
-    return Step(node, node.parents, why_not=lone)
+    return Piece(node, node.parents, why_not=lone)
 
 
-def _run_to(end: Node) -> Step:
+def _chain_to(end: Node) -> Piece:
     if (last := _layer_to(end)) is None:
-        return Step(end, end.parents)
+        return Piece(end, end.parents)
     if end.dtype != last.conv.dtype:
         raise NearMiss("LFA's gain changes the dtype")
-    step = Step(end, [], last.nodes[1:], [last])
-    while step.layers[0].stem is None:
-        first = step.layers[0]
+    piece = Piece(end, [], last.nodes[1:], [last])
+    while piece.layers[0].stem is None:
+        first = piece.layers[0]
         before = first.conv.inputs[0]
         joined = is_a(before, Kind.JOIN)
         try:
@@ -134,13 +143,13 @@ def _run_to(end: Node) -> Step:
                 raise NearMiss("the joined branches have another dtype")
             _require_private(first.conv, nodes, "a layer's output")
         except NearMiss as miss:
-            step.needs, step.why_not = [before], str(miss) * joined
+            piece.needs, piece.why_not = [before], str(miss) * joined
             break
-        step.layers[:0], step.join = layers, before if joined else None
-        step.skipped += nodes
-    for layer in step.layers:
-        step.skipped += layer.stem.skipped if layer.stem else []
-    return step
+        piece.layers[:0], piece.join = layers, before if joined else None
+        piece.skipped += nodes
+    for layer in piece.layers:
+        piece.skipped += layer.stem.skipped if layer.stem else []
+    return piece
 
 
 def _layer_to(end: Any) -> Found | None:
@@ -190,7 +199,7 @@ def _require_private(user: Node, nodes: list[Node], what: str) -> None:
     for node in nodes:
         computes = node.kind in (Kind.CONV, Kind.NORM)
         if node.modes.grad != user.modes.grad or (computes and node.modes != user.modes):
-            raise NearMiss("autocast or no_grad begins or ends inside a run")
+            raise NearMiss("autocast or no_grad begins or ends inside a chain of layers")
 
 
 def _require_shareable(user: Node, nodes: list[Node], what: str, source: Any = None) -> None:
@@ -199,7 +208,7 @@ def _require_shareable(user: Node, nodes: list[Node], what: str, source: Any = N
     if any(node.wanted for node in nodes) or any(x is not source for x in computed):
         raise NearMiss(f"{what} {_INTERRUPTED}")
     if any(node.modes.grad != user.modes.grad and node.has_history for node in nodes):
-        raise NearMiss("no_grad begins or ends inside a run")
+        raise NearMiss("no_grad begins or ends inside a chain of layers")
 
 
 def _stem_of(conv: Node) -> Stem | None:
@@ -228,15 +237,15 @@ def _require_gate(gain: Node, activation: Node, product: Node) -> None:
         raise NearMiss("LFA's gain does not come from the spectrum of what it multiplies")
     shape = (*product.shape[:-2], 1, 1)
     applied = np.broadcast_to(meaning.places, shape).ravel()
-    if channels % meaning.run or not np.array_equal(applied, np.arange(planes) // meaning.run):
+    if channels % meaning.span or not np.array_equal(applied, np.arange(planes) // meaning.span):
         raise NearMiss("LFA's gain multiplies other channels than it comes from")
-    if meaning.run > 1 and meaning.squash == "sigmoid":
+    if meaning.span > 1 and meaning.squash == "sigmoid":
         raise NearMiss("LFA's gain is a sigmoid for each group, not for each channel")
     for factor, spread in ((spectrum.factor, spectrum.places.shape), (meaning.factor, shape)):
         if factor is not None:
             rows = np.broadcast_to(factor.places, spread).reshape(batch, channels)
-            runs = rows.reshape(-1, meaning.run)
-            if (rows != rows[0]).any() or (runs != runs[:, :1]).any():
+            spans = rows.reshape(-1, meaning.span)
+            if (rows != rows[0]).any() or (spans != spans[:, :1]).any():
                 raise NearMiss("LFA's weights differ between images, or within a group")
 
 
