@@ -102,6 +102,7 @@ class Writer(ExitStack):
     """Of a table and its record. A stream has no record, and without `open` nothing is written."""
 
     _table: Table | None = None
+    _output: Any = None
     _record: Any = None
 
     def open(self, table: Table, settings: dict[str, Any], resume: bool) -> None:

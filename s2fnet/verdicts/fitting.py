@@ -35,7 +35,7 @@ class ScoredImages(NamedTuple):
         return ~self.failed_checks.astype(bool)
 
     def usable(self) -> "ScoredImages":
-        return self._make(part[~np.isnan(self.scores)] for part in self)
+        return ScoredImages(*(part[~np.isnan(self.scores)] for part in self))
 
 
 def draws_to_fit(draws: int) -> list[int]:
