@@ -99,6 +99,7 @@ def test_files_that_vanish_end_the_run_and_cost_no_checkpoint(tmp_path, lost):
 
     def vanish():
         before.update(saved(folder))
+        del before[".lock"]  # it goes when the run ends
         shutil.copytree(root, tmp_path / "copy")
         for path in list(root.glob(lost)):
             path.unlink()
