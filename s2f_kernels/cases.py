@@ -163,4 +163,4 @@ class Network(nn.Module):
     def wiring(self) -> Wiring:
         gates = [*map(Gate, self.masks, self.gains, self.variants), None, None]
         first, second = (Branch(1 - i, self.stems[i], gates[i]) for i in range(2))
-        return Wiring((first, second), list(self.stages), (120.3, 99.9, 140.5), (50.0, 60.0, 70.0))  # type: ignore[arg-type]
+        return Wiring((first, second), list(self.stages), (120.3, 99.9, 140.5), (50.0, 60.0, 70.0))

@@ -34,7 +34,7 @@ class Wiring(NamedTuple):
     """A model's parts. Build it for each call, so that it follows every change to the model."""
 
     branches: tuple[Branch, Branch]  # in the order they are computed and joined
-    stages: Sequence[Iterable[Any]]  # each (conv, BatchNorm, ReLU) repeated, with pools between
+    stages: Sequence[Any]  # each (conv, BatchNorm, ReLU) repeated, with pools between
     mean: Sequence[float]  # of the views as they come; both empty for no normalisation
     std: Sequence[float]
     subtract: bool = False  # the first branch less the second, instead of both concatenated

@@ -59,7 +59,10 @@ def is_hooked(module: nn.Module) -> bool:
 
 def keeps_size(side: int, stride: Any, padding: Any, dilation: Any) -> bool:
     """Whether a square conv with these settings only pads each plane, to keep its size."""
-    padded = padding == "same" or _pair(padding) == (side // 2, side // 2)
+    half = side // 2, side // 2
+    if stride == dilation == (1, 1) and padding == half:  # as a module has them, on every call
+        return True
+    padded = padding == "same" or _pair(padding) == half
     return padded and _pair(stride) == _pair(dilation) == (1, 1)
 
 

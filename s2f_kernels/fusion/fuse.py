@@ -121,12 +121,11 @@ def _watching(model: Any, forward: Any) -> Any:
         return forward if is_ours else functools.partial(_call, model, forward)
     function: Any = forward.__func__
 
-    @functools.wraps(function)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return _call(self, MethodType(function, self), *args, **kwargs)
 
     is_ours = getattr(function, "__code__", None) is method.__code__
-    return forward if is_ours else MethodType(method, model)
+    return forward if is_ours else MethodType(functools.update_wrapper(method, function), model)
 
 
 @functools.cache

@@ -23,7 +23,7 @@ from s2f_kernels.ops.srm.bank import FILTERS
 
 def compiled(model: nn.Module, forward: Callable[[], Any], eager: Callable[[], Any]) -> Any:
     """`forward` in the graph that Dynamo is capturing, or `eager` if that graph would break."""
-    if not torch.compiler.is_dynamo_compiling():  # the pieces of a broken graph are not claimed
+    if not torch.compiler.is_dynamo_compiling():  # the parts of a broken graph are not claimed
         return _uncompiled_call(eager) if _holds_stem(model) else forward()
     _claim_graph()
     try:

@@ -379,7 +379,7 @@ USES = {
     "accelerate before fuse": partial(with_accelerate, False),
 }
 # PyTorch refuses these in one of the uses, or another edit may take their BatchNorm away.
-UNFIT = "reentrant", "tiles_in_numpy", "steps", "statistics read"
+UNFIT = "reentrant", "detached", "tiles_in_numpy", "steps", "statistics read"
 
 
 @pytest.mark.parametrize("use", USES)
