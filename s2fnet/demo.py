@@ -121,7 +121,7 @@ def _split(images: Labelled, root: PathLike) -> tuple[Labelled, Labelled]:
 
 def _train(trainer: Trainer, images: Labelled, monitor: Monitor) -> list[tuple[Tensor, np.ndarray]]:
     """Returns the views and labels that it learned from."""
-    learned = []
+    learned: list[tuple[Tensor, np.ndarray]] = []
     feed = Feed(images, trainer.views, trainer.recipe)
     monitor.begin("Training", _STEPS * _BATCH_SIZE)
     for epoch in range(_STEPS):

@@ -105,7 +105,7 @@ def conv_without_tf32(*args: Any) -> Tensor:
     cudnn = torch.backends.cudnn
     deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
     settings = cudnn.benchmark, deterministic, cudnn.enabled
-    return convolution(*args, *settings, False)
+    return convolution(*args, *settings, False)  # type: ignore[call-overload]
 
 
 def _in_float64(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
