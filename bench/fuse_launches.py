@@ -21,7 +21,7 @@ def launches(card, model, dtype, training):
 
 
 if __name__ == "__main__":
-    with dry_card(90) as card:
+    with dry_card(90) as card, card.compiling():
         counts = {
             f"{build.__name__}, {dtype}": [
                 launches(card, build(*arguments), dtype, t) for t in (False, True)

@@ -45,8 +45,8 @@ def stages(rehearsal):
     Timings run alone. So do the huge cases, which take up to 30 GB of the card each.
     """
     levels = {"S2F_ONLY_LEVEL": "default"} if rehearsal else None
-    # A rehearsal takes one of the paper's shapes that is quick to compile, and a small model.
-    chosen = ["-k", "test_srm_conv[False--8-256 or test_model[True-3-"] if rehearsal else []
+    # A rehearsal takes one of the paper's shapes that is quick to run, and a small model.
+    chosen = ["-k", "test_smash[-299 or test_model[True-3-"] if rehearsal else []
     device, precisions = ("cpu", ["tf32"]) if rehearsal else ("cuda", ["tf32", "float32"])
     # Compiling takes the tests far longer than running, so they get a process for each core.
     workers = ["-n", str(min(joblib.cpu_count(), MOST_WORKERS)), "--maxschedchunk", "1"]

@@ -67,7 +67,7 @@ def python_seconds(precision, training):
     return statistics.median(samples)
 
 
-def count(card, precision, batch, size):
+def count(card, precision, batch, size, rows=None):
     """The figures that do not depend on this machine."""
     figures, everything = {}, []
     for work, training in (("inference", False), ("training step", True)):
@@ -80,7 +80,7 @@ def count(card, precision, batch, size):
         figures[work] = {"launches": launches, "bytes": moved}
     ours = [entry.ours for entry in entries if entry.ours]
     ffts = {launch.name: launch for launch in ours if launch.name.startswith("fft")}
-    figures["instructions"] = instructions.per_pixel(ours, batch * size * size)
+    figures["instructions"] = instructions.per_pixel(ours, batch * size * size, rows)
     if precision == "bfloat16" and card.architecture == 90:
         figures["stalls"] = stalls.of_hopper(everything)
     figures["fft traffic"] = {name: instructions.fft_traffic(fft) for name, fft in ffts.items()}

@@ -21,8 +21,7 @@ def conv_steps(launch):
 
 
 def _conv(launch):
-    """Tests leave some uncompiled."""
-    return _one_loop(launch, conv_steps(launch)) if launch.cubin else math.nan
+    return _one_loop(launch, conv_steps(launch))
 
 
 def stem_tiles(launch):
@@ -57,7 +56,9 @@ def _prepare(launch, packing):
 
 
 def _unfold(launch):
-    return _one_loop(launch, launch.arguments["FORM"][2] ** 2)
+    """The compiler may have unrolled the inner loop, over the classes."""
+    trips = zip(launch.code.main_loops(), (launch.arguments["FORM"][2] ** 2, 9), strict=False)
+    return launch.code.executed(dict(trips)) * _warps(launch)
 
 
 def _pool(launch):
@@ -83,7 +84,7 @@ def _fft(launch):
     return code.executed(trips) * _warps(launch)
 
 
-def per_pixel(launches, pixels):
+def per_pixel(launches, pixels, rows=None):
     """For a training step's main kernels, at the layers that have all of the views' `pixels`."""
 
     def named(name):
@@ -100,22 +101,29 @@ def per_pixel(launches, pixels):
         return sum(map(_conv, full)) / (1 if planar else 3)
 
     prepare, packing = named("stem_prepare")[0], named("stem_prepare")[-1]
+
+    def first(name):
+        return named(name)[0]
+
+    # Tests ask for a few rows, and compile only the kernels that those need.
     totals = {
-        "stem, forward": _prepare(prepare, packing) + _stem(named("stem")[0]),
-        "stem, weight gradient": _prepare(packing, packing)
-        + _stem(named("stem_grad_taps")[0])
-        + _add_shares(named("stem_add_shares")[0])
-        + _unfold(named("stem_unfold")[0]),
-        "FFT, forward": _fft(named("fft.forward")[0]),
-        "FFT, backward": _fft(named("fft.backward")[0]),
-        "first conv, forward": convs("conv", True),
-        "first conv, backward": convs("conv_backward", True),
-        "other convs, forward": convs("conv", False),
-        "other convs, backward": convs("conv_backward", False),
-        "pool, forward": _pool(named("norm_relu")[0]),
-        "pool, backward": sum(map(_pool, named("norm_relu_backward")[-2:])),
+        "stem, forward": lambda: _prepare(prepare, packing) + _stem(first("stem")),
+        "stem, weight gradient": lambda: (
+            _prepare(packing, packing)
+            + _stem(first("stem_grad_taps"))
+            + _add_shares(first("stem_add_shares"))
+            + _unfold(first("stem_unfold"))
+        ),
+        "FFT, forward": lambda: _fft(first("fft.forward")),
+        "FFT, backward": lambda: _fft(first("fft.backward")),
+        "first conv, forward": lambda: convs("conv", True),
+        "first conv, backward": lambda: convs("conv_backward", True),
+        "other convs, forward": lambda: convs("conv", False),
+        "other convs, backward": lambda: convs("conv_backward", False),
+        "pool, forward": lambda: _pool(first("norm_relu")),
+        "pool, backward": lambda: sum(map(_pool, named("norm_relu_backward")[-2:])),
     }
-    return {name: total / pixels for name, total in totals.items()}
+    return {row: totals[row]() / pixels for row in rows or totals}
 
 
 def fft_traffic(launch):

@@ -113,13 +113,12 @@ class DryCard:
         self._tensors = []
 
     @contextmanager
-    def skipping(self, skips):
-        """Compiles no kernel for whose name and arguments `skips` holds. It is taken to fit."""
+    def compiling(self, *starts):
+        """Only the Triton kernels whose names have one of these starts. Others are taken to fit."""
         run = triton.JITFunction.run
 
         def run_or_skip(kernel, *args, **options):
-            arguments = dict(zip(kernel.arg_names, args, strict=False))
-            return None if skips(kernel.__name__, arguments) else run(kernel, *args, **options)
+            return run(kernel, *args, **options) if kernel.__name__.startswith(starts) else None
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(triton.JITFunction, "run", run_or_skip)

@@ -73,7 +73,7 @@ def network(dtype, size):
 
 
 def candidates(precision):
-    """Each of this card's, on one of the paper's layers."""
+    """This card's, on one of the paper's layers. Of some, the first has to stand for all."""
     dtype = torch.bfloat16 if precision == "half" else torch.float32
     size, card = Size(2, 32, 8, 256), tiles.card(torch.empty(0))
     conv = [activated(size, dtype, planar=False)], torch.zeros(32, 32, 3, 3)
@@ -88,7 +88,7 @@ def candidates(precision):
         (stem_tunings.gradient(card, 2, 32), stem_backward, *pixels, taps, planes, False, True),
     ]  # fmt: skip
     for tunings, step, *operands in calls if precision == "half" else calls[:2]:
-        for tuning in tunings:
+        for tuning in tunings if precision == "half" and step is not stem_backward else tunings[:1]:
             with forced(tuning), exact_kernels() if precision == "exact" else nullcontext():
                 step(*operands)
 
@@ -115,21 +115,14 @@ def planes():
     norm_conv(sources, torch.zeros(32, 64, 3, 3), torch.bfloat16, True)
 
 
-def later_convs(name, arguments):
-    """All but the first, which reads planes. The others' shapes compile among the candidates."""
-    return name.startswith("conv") and arguments["LAYER"][2][1] != 1
-
-
-def all_kernels(name, arguments):
-    return True
-
-
+BUDGETED_ROWS = "stem, forward", "stem, weight gradient", "FFT, forward", "FFT, backward"
 EVERY_KERNEL = {"candidates": every_candidate, "planes": planes, "others": every_other_kernel}
 CASES = {
     80: {"sample": sample, "spectra": lambda: spectra(torch.float32, [(512, 512), (441, 441)])},
     86: {"64 channels": lambda: network(torch.bfloat16, Size(2, 64, 32, 32))},
     89: {
-        "candidates": lambda: candidates("half"),
+        "candidates": every_candidate,
+        "planes": planes,
         "1×1": lambda: operators(torch.bfloat16, 1, 1, 1),
         "odd": lambda: (operators(torch.float32, 1, 5, 37), patches(torch.float32, 32)),
         "spectra": lambda: spectra(torch.bfloat16, FUSED_SIZES),
@@ -151,7 +144,7 @@ def launches_elsewhere(card):
     found = {}
     for batch, size, options in (1, 256, {}), (67, 256, {"variant": "release"}), (3, 208, {}):
         works = (call("bfloat16", training, batch, size, **options) for training in (False, True))
-        with card.skipping(all_kernels):
+        with card.compiling():
             totals = [sum(entry.launches for entry in traffic.record(card, w)) for w in works]
         found[f"{batch} at {size}²"] = totals
     return found
@@ -184,13 +177,15 @@ def main(architecture, precisions):
     with dry_card(architecture) as card:
         for precision in precisions:
             is_whole = (architecture, precision) == (90, "bfloat16")  # where stalls are counted
-            with nullcontext() if is_whole else card.skipping(later_convs):
-                found["counts"][precision] = count(card, precision, 32, 256)
+            needed = ("stem",) if precision == "bfloat16" else ("stem_kernel", "stem_prepare")
+            with nullcontext() if is_whole else card.compiling(*needed):
+                rows = BUDGETED_ROWS if precision == "bfloat16" else BUDGETED_ROWS[:1]
+                found["counts"][precision] = count(card, precision, 32, 256, rows)
                 for training in (False, True):
                     with card.listening(note(f"model in {precision}")):
                         call(precision, training, 2, 256)()
-        if "bfloat16" in precisions:
-            with nullcontext() if architecture == 90 else card.skipping(all_kernels):
+        if precisions:
+            with card.compiling("conv") if architecture == 90 else card.compiling():
                 found["lanes"] = lanes(card)
             found["launches elsewhere"] = launches_elsewhere(card)
         for case, run in () if precisions else CASES[architecture].items():

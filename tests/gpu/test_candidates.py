@@ -108,7 +108,7 @@ def stem_cases(table):
 def stem_operands():
     """Odd sides, so that the last windows hang over."""
     x = torch.randint(256, (3, 3, 15, 21), dtype=torch.uint8)
-    return x, MEAN, STD, torch.randn(18, 90, 3, 3) / 30
+    return x, MEAN, STD, torch.randn(7, 90, 3, 3) / 30
 
 
 @on(["emulated"])
@@ -121,7 +121,7 @@ def test_stem(device, tuning):
 @on(["emulated"])
 @pytest.mark.parametrize("tuning", stem_cases(stem_tunings.GRADIENT), ids=str)
 def test_stem_backward(device, tuning):
-    gradient = output_gradient(Size(3, 18, 15, 21), torch.bfloat16)
+    gradient = output_gradient(Size(3, 7, 15, 21), torch.bfloat16)
     with forced(tuning), every_step_checked():
         stem_backward(*stem_operands(), gradient, False, True)
 

@@ -53,11 +53,10 @@ def assert_within_budgets(counts):
             assert sum(launches.values()) <= most, launches
             assert launches["conv"] >= 10, launches  # none fell to cuDNN
         assert figures["training step"]["launches"]["conv_backward"] >= 11
-    for work, most in BYTES_IN_BFLOAT16.items() if "bfloat16" in counts else ():
+    for work, most in BYTES_IN_BFLOAT16.items():
         assert most / 2 < sum(counts["bfloat16"][work]["bytes"].values()) <= most
     for (precision, kernel), most in INSTRUCTIONS.items():
-        if precision in counts:
-            assert most / 4 < counts[precision]["instructions"][kernel] <= most, (precision, kernel)
+        assert most / 4 < counts[precision]["instructions"][kernel] <= most, (precision, kernel)
 
 
 def dry_run(root, *arguments):
@@ -68,14 +67,8 @@ def dry_run(root, *arguments):
 
 
 @pytest.mark.parametrize("architecture", [90, 89])
-def test_the_model_keeps_its_budgets_in_float32(architecture, pytestconfig):
-    found = dry_run(pytestconfig.rootpath, architecture, "float32 with TF32", "float32")
-    assert_within_budgets(found["counts"])
-
-
-@pytest.mark.parametrize("architecture", [90, 89])
 def test_the_model_keeps_its_budgets(architecture, pytestconfig):
-    found = dry_run(pytestconfig.rootpath, architecture, "bfloat16")
+    found = dry_run(pytestconfig.rootpath, architecture, "bfloat16", "float32 with TF32", "float32")
     assert_within_budgets(found["counts"])
     for shape, launches in found["launches elsewhere"].items():
         assert all(n <= most for n, most in zip(launches, LAUNCHES.values(), strict=True)), shape

@@ -79,8 +79,10 @@ def test_fused_equals_reference(options, training, device):
 
 @pytest.mark.parametrize("backend", ["emulated", "stock"])
 def test_whole_model_through_other_back_ends(backend):
+    # The interpreter is slow. The tests of single steps have the full width.
+    options = {"channels": 8, "size": 32} if backend == "emulated" else {"size": 64}
     with using(backend):
-        assert_same_step(*twins(), views(1))
+        assert_same_step(*twins(**options), views(1, options["size"]))
 
 
 def test_parameter_counts():

@@ -166,17 +166,14 @@ def stem_unfold_kernel(by_class, bank, grad_weight, height, width, FORM: tl.cons
     c = tl.arange(0, 4)[None, :, None]
     k, o = tl.arange(0, 64)[:, None, None] * 4 + c, block % 4 * 8 + tl.arange(0, 8)[None, None, :]
     total = tl.zeros((32, 32), tl.float32)
+    MATRIX: tl.constexpr = 256 * 32 * SPAN * SPAN
     entries = by_class + ((group * BLOCKS + block // 4) * 256 + k) * (32 * SPAN * SPAN)
-    firsts = ()
-    for kind in tl.static_range(9):
-        firsts += (_first_pixel(tl.cast(kind, tl.int32), height, width, SPAN),)
     for h in range(SPAN * SPAN):
         by_tap, own = tl.zeros((64, 4, 8), tl.float32), entries + column_of(o, h // 2, h % 2, SPAN)
-        for kind in tl.static_range(9):
-            counts = _is_inside(firsts[kind], tap, h, height, width)
-            by_tap += tl.load(
-                own + kind * GROUPS * BLOCKS * 256 * 32 * SPAN * SPAN, counts, other=0
-            )
+        for kind in range(9):
+            first = _first_pixel(tl.cast(kind, tl.int32), height, width, SPAN)
+            counts = _is_inside(first, tap, h, height, width)
+            by_tap += tl.load(own + kind * (GROUPS * BLOCKS * MATRIX), counts, other=0)
         if SPAN == 2:
             by_mean = tl.sum(tl.where(c == 3, by_tap, 0), 1, keep_dims=True)
             by_tap += by_mean * _per_channel(c, FORM, 4, 0.0)
