@@ -122,7 +122,7 @@ def _watching(model: Any, forward: Any) -> Any:
     function: Any = forward.__func__
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _call(self, MethodType(function, self), *args, **kwargs)
+        return _call(self, functools.partial(function, self), *args, **kwargs)
 
     is_ours = getattr(function, "__code__", None) is method.__code__
     return forward if is_ours else MethodType(functools.update_wrapper(method, function), model)

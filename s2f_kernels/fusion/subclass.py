@@ -31,17 +31,19 @@ def unnoticed(front: Any) -> Any:
     leads on to that one's bases, as it did before, where any usual subclass would recurse for ever.
     """
     (own,) = front.__bases__
+    # Dynamo takes the first in the order to be the class itself, so that one is empty too.
+    empty = quietly("", (front,), {})
 
     def is_ours(cls: type) -> bool:  # and not a subclass of ours, as FSDP makes
-        return cls.__bases__ == (front,)
+        return cls.__bases__ == (empty,)
 
     class Metaclass(type(own)):  # type: ignore[misc]
         def mro(cls) -> list[Any]:
-            return [front, own, cls, *own.__mro__[1:]] if is_ours(cls) else super().mro()
+            return [empty, front, own, cls, *own.__mro__[1:]] if is_ours(cls) else super().mro()
 
         def __setattr__(cls, name: str, value: Any) -> None:
             setattr(own, name, value) if is_ours(cls) else super().__setattr__(name, value)
 
     # A checkpoint that holds `type(model)` gets the user's class.
     copyreg.pickle(Metaclass, lambda _: (operator.getitem, ([own], 0)))
-    return quietly("", (front,), {}, Metaclass)
+    return quietly("", (empty,), {}, Metaclass)

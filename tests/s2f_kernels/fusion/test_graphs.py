@@ -1,6 +1,8 @@
 """A fused model under torch.compile and torch.export."""
 
 import copy
+from functools import partial
+from types import MethodType
 
 import pytest
 import torch
@@ -126,6 +128,16 @@ def test_uint8_views_are_normalised_across_a_graph_break():
     fused.compile(backend="eager")
     torch.testing.assert_close(fused(views), plain(plain.prepare(views)), rtol=0, atol=1e-4)
     assert steps_of(fused, views).count("stem") == 2
+
+
+@pytest.mark.parametrize("bind", [MethodType, partial])
+def test_a_forward_that_is_set_on_the_instance_compiles(bind):
+    plain, fused = with_twin(Small().eval())
+    for model in (plain, fused):
+        model.forward = bind(lambda self, x: 2 * Small.forward(self, x), model)
+    fused.compile(fullgraph=True, backend="eager")
+    assert_same_calls(plain, fused, images(), calls=1)
+    assert kernels_of(fused, images()) == (1, 1)
 
 
 def test_a_model_without_a_stem_stays_with_the_compiler_at_a_graph_break():
