@@ -12,8 +12,10 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     {"memory", "runtime"},
     {"data"},
+    {"verdicts"},
     {"models"},
-    {"scoring", "swap"},
+    {"checkpoints", "swap"},
+    {"scoring"},
     {"training"},
     {"plots"},
     {"demo"},
