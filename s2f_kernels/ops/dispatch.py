@@ -15,7 +15,7 @@ from s2f_kernels._torch import constant_under_compile, in_forward_mode, is_trans
 
 _LIBRARY = torch.library.Library("s2f_kernels", "DEF")
 _OLDEST_GPU = (8, 0)
-_WAY_OUT = "use s2f_kernels.reference, a model with fused=False, or yours without s2fnet.fuse"
+_WAY_OUT = "use s2f_kernels.reference, a model with fused=False, or yours without fuse"
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

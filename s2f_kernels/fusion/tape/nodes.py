@@ -17,7 +17,7 @@ from s2f_kernels._torch import (
     without_dispatch_modes,
     without_torch_function,
 )
-from s2f_kernels.ops.fused_pass.op import _NoDerivative
+from s2f_kernels.ops.fused_pass.op import NoDerivative
 
 
 class Kind(Enum):
@@ -174,7 +174,7 @@ def update_statistics(running: tuple[Tensor, ...], batch: list[Tensor], momentum
 
 def final(gradients: Sequence[Any], *sources: Any) -> Sequence[Any]:
     """Under `create_graph` they can be used, but differentiating them raises an error."""
-    return _NoDerivative.apply(gradients, *sources) if torch.is_grad_enabled() else gradients
+    return NoDerivative.apply(gradients, *sources) if torch.is_grad_enabled() else gradients
 
 
 def unrecorded() -> AbstractContextManager[Any]:

@@ -45,11 +45,11 @@ class _FusedPass(torch.autograd.Function):
             gradients = _backward(ctx.plan, x, records, grad, ctx.needs_input_grad[1:])
         if torch.is_grad_enabled():
             inputs = [t for layer in ctx.plan.layers for t in layer.parameters()]
-            return None, *_NoDerivative.apply(gradients, x, grad, *inputs)
+            return None, *NoDerivative.apply(gradients, x, grad, *inputs)
         return None, *gradients
 
 
-class _NoDerivative(torch.autograd.Function):
+class NoDerivative(torch.autograd.Function):
     """Ties gradients to what they depend on, so that differentiating them is an error, not zero."""
 
     @staticmethod
