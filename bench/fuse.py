@@ -49,6 +49,8 @@ def cases():
         yield f"the authors' S²F-Net, batch {batch}", Release, views, ours
         own = s2fnet.PatchCraft, pixels
         yield f"PatchCraft, batch {batch}", PatchCraft, PatchCraft.prepare(pixels), own
+    yield "the authors' S²F-Net", Release, views, None
+    yield "PatchCraft", PatchCraft, PatchCraft.prepare(pixels), None
     images = torch.randn(BATCH, 3, 224, 224)
     yield "the authors' S²F-Net, both compiled", Release, views, ours
     for name, build in EDITS.items():
