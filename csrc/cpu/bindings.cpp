@@ -1,7 +1,8 @@
 // The Python module. Tensors are read through their Python attributes, so libtorch is not linked.
-#include <pthread.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+// Python.h must come before any system header.
+#include <pthread.h>
 
 #include "kernels.h"
 #include "workspace.h"
