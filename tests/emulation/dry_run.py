@@ -135,7 +135,7 @@ CASES = {
         ),
         "float16": lambda: spectra(torch.float16, [(96, 96), (225, 225)]),
     },
-    100: EVERY_KERNEL,
+    100: {"candidates": every_candidate},
     120: EVERY_KERNEL,
 }
 

@@ -14,6 +14,7 @@ from s2f_kernels import choices
 from s2f_kernels.ops import dispatch
 from s2f_kernels.ops.spectral_energy import op as spectral_energy
 from tests.emulation.fake_cupy import FakeCupy
+from tests.emulation.indices import compute_indices_directly
 
 STREAM = (0, 0x5EED)
 LAUNCHER = "s2f_kernels.ops.spectral_energy.cuda"
@@ -156,6 +157,7 @@ def emulated_gpu(generation="ampere", **card):
         _mend_products(patch)
         _mend_loops(patch)
         _speed_up(patch)
+        compute_indices_directly(patch)
         launcher._kernel.cache_clear()
         launcher._limits.cache_clear()
         yield cupy

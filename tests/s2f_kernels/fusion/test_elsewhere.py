@@ -100,7 +100,7 @@ def test_a_write_through_an_address_taken_earlier_is_an_error(device):
     address = model.hpf.weight.data_ptr()
     model(x)
     ctypes.c_float.from_address(address).value = 3
-    with mock.patch.object(torch, "_assert_async") as on_the_device:
+    with mock.patch("s2f_kernels.fusion.rules.bank.assert_async") as on_the_device:
         model(x)
     holds, message = on_the_device.call_args.args
     assert not holds

@@ -138,9 +138,13 @@ def test_the_checks_start_no_threads():
     """NumPy's would spin beside the model's. A forked child has none until they are needed."""
     pixels = from_pillow(photograph())
 
+    def threads():
+        return {*Path("/proc/self/task").iterdir()}
+
     def check():
+        before = threads()  # a library that another test loaded may start its own after a fork
         failed_check = first_failed(pixels, 32)
-        os._exit(failed_check is not None or len([*Path("/proc/self/task").iterdir()]) > 1)
+        os._exit((failed_check is not None) + 2 * (threads() != before))
 
     child = multiprocessing.get_context("fork").Process(target=check)
     child.start(), child.join()

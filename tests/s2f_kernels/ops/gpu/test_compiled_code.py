@@ -85,7 +85,8 @@ def test_the_model_keeps_its_budgets(architecture, pytestconfig):
 def test_kernels_fit_the_card(architecture, pytestconfig):
     found = dry_run(pytestconfig.rootpath, architecture)
     names = {record["kernel"] for record in found["kernels"]}
-    assert len(names) == KERNELS if architecture >= 90 else names >= set(MAY_SPILL[:2]), names
+    assert names >= set(MAY_SPILL[:2]), names
+    assert len(names) == KERNELS or architecture not in (90, 120), names
 
 
 def test_a_write_to_a_running_products_factor_is_found():
