@@ -15,6 +15,7 @@ from s2f_kernels.nn import channel_gain
 from s2f_kernels.ops.comparison import relative_error
 from tests.backends import CUDA, KERNELS, LOWER_LEVELS, REAL, on
 from tests.kinks import Kinks
+from tests.s2f_kernels.ops.capture import replayed_and_eager
 from tests.s2f_kernels.ops.differences import assert_derivative
 from tests.s2f_kernels.ops.operands import every_step_checked
 from tests.s2f_kernels.ops.test_promises import RecordOurCalls
@@ -326,20 +327,8 @@ def test_side_stream_and_graph_capture(device):
         features = fused(network, views)
         return features, *torch.autograd.grad(features.square().sum(), list(network.parameters()))
 
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(torch.cuda.Stream()):
         network = Network(Size(2, 32, 64, 64)).to(device)
         views = network.views()
-        step()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        with torch.cuda.graph(graph, stream=stream):
-            captured = step()
-        views.copy_(views.flip(4))
-        graph.replay()
-        expected = step()
-    stream.synchronize()
+        captured, expected = replayed_and_eager(step, lambda: views.copy_(views.flip(4)))
     assert_same(captured, expected, 1e-5)

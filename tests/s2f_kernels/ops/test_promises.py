@@ -12,6 +12,7 @@ from s2f_kernels.cases import CASES, Size, errors, gradients
 from s2f_kernels.ops.comparison import relative_error, tolerances
 from s2f_kernels.ops.spectral_energy.sizes import SIDES
 from tests.backends import ALL, CUDA, KERNELS, LOWER_LEVELS, REAL, on
+from tests.s2f_kernels.ops.capture import replayed_and_eager
 from tests.s2f_kernels.ops.differences import assert_derivative
 
 pytestmark = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -304,20 +305,7 @@ def test_side_stream_and_graph_capture(case, device):
             return outputs
         return (*outputs, *torch.autograd.grad(sum(o.float().sum() for o in outputs), inputs))
 
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(torch.cuda.Stream()):
         inputs = case.inputs(torch.float32, device)
-        step()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        with torch.cuda.graph(graph, stream=stream):
-            captured = step()
-        with torch.no_grad():
-            inputs[0].copy_(inputs[0].flip(3))
-        graph.replay()
-        expected = step()
-    stream.synchronize()
+        captured, expected = replayed_and_eager(step, lambda: inputs[0].copy_(inputs[0].flip(3)))
     assert all(relative_error(*pair) <= 1e-5 for pair in zip(captured, expected, strict=True))
