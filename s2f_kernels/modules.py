@@ -9,7 +9,7 @@ from torch import nn
 from s2f_kernels._torch import CHILDREN, COMPILED_CALL, COMPILED_CHILD
 
 
-def uncompiled(module: nn.Module) -> nn.Module:
+def out_of_compile(module: nn.Module) -> nn.Module:
     """Out of torch.compile's wrapper, which prefixes every key."""
     return vars(module)[CHILDREN].get(COMPILED_CHILD, module)
 
@@ -22,7 +22,7 @@ def unparallel(module: nn.Module) -> nn.Module:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """Out of all those wrappers, in whatever order they lie."""
-    inner = uncompiled(unparallel(module))
+    inner = out_of_compile(unparallel(module))
     return module if inner is module else unwrapped(inner)
 
 
@@ -37,7 +37,7 @@ def twin_of[Model: nn.Module](model: Model) -> Model:
     def copied(module: Any) -> Any:
         if module is None:
             return None
-        module = uncompiled(module)
+        module = out_of_compile(module)
         if id(module) not in twins:
             twin = twins[id(module)] = object.__new__(type(module))
             own = {name: _rebound(value, module, twin) for name, value in vars(module).items()}

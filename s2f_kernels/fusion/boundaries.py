@@ -22,7 +22,7 @@ from s2f_kernels._torch import (
 from s2f_kernels.fused import SelfFusing
 from s2f_kernels.fusion.tape.lazy import Lazy, replaced, tensors_in, usable
 from s2f_kernels.fusion.tape.tape import Tape
-from s2f_kernels.modules import uncompiled
+from s2f_kernels.modules import out_of_compile
 from s2f_kernels.patterns import shared_group
 
 # They leave their fast path under any torch function mode.
@@ -58,7 +58,7 @@ def needs_no_tape(module: nn.Module) -> bool:
 
 
 def _is_unwatched(module: nn.Module) -> bool:
-    is_compiled = uncompiled(module) is not module
+    is_compiled = out_of_compile(module) is not module
     return is_compiled or isinstance(module, _ATTENTION) or needs_no_tape(module)
 
 

@@ -21,7 +21,7 @@ from s2f_kernels.fusion.tape.nodes import NearMiss
 from s2f_kernels.fusion.tape.pieces import Found, Piece
 from s2f_kernels.fusion.tape.tape import Lessons, Tape
 from s2f_kernels.fusion.watching import can_watch, under
-from s2f_kernels.modules import twin_of, uncompiled
+from s2f_kernels.modules import out_of_compile, twin_of
 from s2f_kernels.patterns import NO_ACTIVATION, RELU
 
 _NAMES_IN_A_LINE = 3
@@ -86,10 +86,10 @@ def report_with(model: nn.Module, example: Any, adapters: Adapters) -> FusionRep
 
     whole = [
         f"{name or 'model'}: all of it, as one of our own models"
-        for name, module in uncompiled(model).named_modules()
+        for name, module in out_of_compile(model).named_modules()
         if isinstance(module, SelfFusing) and tensors and module.runs_fused(tensors[0].device)
     ]
-    if needs_no_tape(uncompiled(model)):
+    if needs_no_tape(out_of_compile(model)):
         return FusionReport(whole, [], 1.0 if whole else 0.0)
     tape = second_call(_Reporting)
     fused, near_misses = tape.report.fused + whole, list(dict.fromkeys(tape.report.near_misses))

@@ -93,10 +93,8 @@ def watched(
     repeats = saved_tensor_hooks() is not None or torch.are_deterministic_algorithms_enabled()
     sizes = frozenset((x.dtype, x.numel().bit_length()) for x in tensors)  # few, for any data
     situation = model.training, torch.is_grad_enabled(), repeats, sizes
-    if not dist.is_initialized() and experience.is_resting(
-        (situation, 0)
-    ):  # spares the search below
-        return forward()
+    if not dist.is_initialized() and experience.is_resting((situation, 0)):
+        return forward()  # without the search below
     special = special_modules(model)
     talks = any(map(shared_group, special))  # other processes count on its collectives
     if not talks and experience.is_resting((situation, len(special))):  # until a hook is removed

@@ -7,7 +7,7 @@ from torch import nn
 
 from s2f_kernels._torch import CHILDREN, drop_forward_hooks, hooks_of
 from s2f_kernels.fusion.fuse import own_class
-from s2f_kernels.modules import uncompiled
+from s2f_kernels.modules import out_of_compile
 from s2f_kernels.nn import ConvStack
 from s2f_kernels.patterns import is_hooked
 from s2fnet.models.eval_mode import eval_twin
@@ -76,7 +76,7 @@ def first_edit(model: Any, before: Outline) -> str | None:
 
 
 def _layer(layer: Any) -> _Layer:
-    layer = uncompiled(layer) if isinstance(layer, nn.Module) else layer
+    layer = out_of_compile(layer) if isinstance(layer, nn.Module) else layer
     kind = _SAME_IN_EVAL_MODE.get(own := own_class(layer), own)
     if not isinstance(layer, nn.Module):
         return _Layer(kind, {}, {})

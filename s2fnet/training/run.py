@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from s2f_kernels.modules import uncompiled
+from s2f_kernels.modules import out_of_compile
 from s2fnet.checkpoints import save, save_bare
 from s2fnet.data.datasets.labelled import Labelled
 from s2fnet.data.loading.batch import Batch
@@ -260,7 +260,7 @@ class Run:
 
     def _save_model(self, name: str) -> None:
         write = save if self.description["config"] else save_bare
-        write(uncompiled(self.model), self.folder.path / f"model_{name}.safetensors")
+        write(out_of_compile(self.model), self.folder.path / f"model_{name}.safetensors")
 
     def _stop(self) -> NoReturn:
         self._checkpoint()

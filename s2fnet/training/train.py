@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from s2f_kernels.choices import kept_in
-from s2f_kernels.modules import uncompiled, unparallel
+from s2f_kernels.modules import out_of_compile, unparallel
 from s2fnet.checkpoints import edit_of, load
 from s2fnet.checkpoints.formats import config_from
 from s2fnet.data.loading.batch import Transform
@@ -151,7 +151,7 @@ def _description(model: nn.Module, transform: Transform | None) -> dict[str, Any
 
     It has a `config` if that brings the model back, and `layers` where the config alone does not.
     """
-    model = uncompiled(model)
+    model = out_of_compile(model)
     frozen = [name for name, p in model.named_parameters() if not p.requires_grad]
     if not isinstance(model, Detector) or transform is not None or edit_of(model):
         return {"config": None, "layers": frozen + [type(m).__name__ for m in model.modules()]}
@@ -164,7 +164,7 @@ def _require_same_model(
 ) -> None:
     now, then = (
         {key: getattr(value, "shape", None) for key, value in weights.items()}
-        for weights in (uncompiled(model).state_dict(), state["trainer"]["model"])
+        for weights in (out_of_compile(model).state_dict(), state["trainer"]["model"])
     )
     if now != then or any(state[k] != v for k, v in _description(model, transform).items()):
         raise InputError(

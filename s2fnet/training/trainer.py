@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from s2f_kernels.modules import uncompiled
+from s2f_kernels.modules import out_of_compile
 from s2fnet.data.loading.batch import Transform
 from s2fnet.models.detector import detector_in
 from s2fnet.models.inference import logits_of, runs_fused, verify_kernels
@@ -119,7 +119,7 @@ class Trainer:
             part.load_state_dict(state[name])
 
     def _parts(self) -> dict[str, Any]:
-        model = uncompiled(self.model)
+        model = out_of_compile(self.model)
         parts = {"model": model, "optimizer": self.optimizer, "scaler": self.scaler}
         return parts | ({"average": self.average} if self.average else {})
 

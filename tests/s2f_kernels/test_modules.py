@@ -4,7 +4,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from s2f_kernels.modules import twin_of, uncompiled, unparallel, unwrapped
+from s2f_kernels.modules import out_of_compile, twin_of, unparallel, unwrapped
 
 
 def compiled(module):
@@ -14,7 +14,7 @@ def compiled(module):
 def test_wrappers_come_off_in_any_order():
     model = nn.ModuleDict({"module": nn.ReLU()})
     wrapped = compiled(parallel := nn.DataParallel(inner := compiled(model)))
-    assert (uncompiled(wrapped), unparallel(parallel)) == (parallel, inner)
+    assert (out_of_compile(wrapped), unparallel(parallel)) == (parallel, inner)
     assert unwrapped(wrapped) is unwrapped(model) is model
 
 
